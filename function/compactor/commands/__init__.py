@@ -1,0 +1,1 @@
+"""What /compact, /context and /pin answer. No I/O."""

@@ -1,0 +1,59 @@
+"""The figures behind /context."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from ..core.scene import Scene
+from ..core.state import Layout
+from ..core.toolset import tool_tokens
+from ..core.view import View
+
+MAX_POINTS = 240
+PART_OF_KIND = {
+    "system": "System prompt",
+    "record": "Summary and pins",
+    "pins": "Summary and pins",
+    "user": "Your messages",
+    "assistant": "Replies",
+    "tool": "Tool output",
+}
+PART_NAMES = ("System prompt", "Tool schemas", "Summary and pins", "Your messages", "Replies", "Tool output")
+
+
+@dataclass(frozen=True)
+class Point:
+    turn: int
+    tokens: int
+
+
+def tokens_by_part(scene: Scene, view: View) -> dict[str, int]:
+    parts: Counter[str] = Counter(dict.fromkeys(PART_NAMES, 0))
+    schemas = tool_tokens(scene.tools(view.layout), scene.counter)
+    parts["Tool schemas"] = round(schemas * scene.measured_scale)
+    parts["System prompt"] = round((scene.overhead(view.layout) - schemas) * scene.measured_scale)
+    sizes: dict[str, float] = {}
+    for piece in scene.pieces(view.layout):
+        name = PART_OF_KIND.get(piece.kind, "Your messages")
+        sizes[name] = sizes.get(name, 0) + piece.size
+    parts.update({name: round(size) for name, size in sizes.items()})
+    return dict(parts)
+
+
+def size_by_turn(scene: Scene, view: View) -> list[Point]:
+    """The prompt at each turn, worked back from today's size through the compactions on record."""
+    starts = scene.log.turn_starts
+    checkpoints = [*scene.checkpoints, *([view.checkpoint] if view.is_new and view.checkpoint else [])]
+    points: list[Point] = []
+    size = float(view.size)
+    for turn in reversed(range(1, len(starts) + 1)):
+        points.append(Point(turn, round(size)))
+        for checkpoint in reversed(checkpoints):
+            if checkpoint.turn == turn:
+                size = checkpoint.before
+                points.append(Point(turn, round(size)))
+        if turn == 1 or len(points) >= MAX_POINTS:
+            break
+        size -= sum(scene.piece(Layout(), index).size for index in range(starts[turn - 2] + 1, starts[turn - 1] + 1))
+        if size <= 0:  # older compactions are no longer on record
+            break
+    return points[::-1]

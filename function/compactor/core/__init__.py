@@ -1,0 +1,1 @@
+"""The chat is a log and the request is a view of it. No I/O, no clock, no host."""

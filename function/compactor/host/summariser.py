@@ -1,0 +1,175 @@
+"""Has a model write the notes that a cut still lacks."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Self
+
+from ..core.cache import BoundedCache
+from ..core.messages import Message, mended, user_says
+from ..core.notes import Note, covering, gaps_in, with_note
+from ..core.scene import Scene
+from ..core.toolset import Tool
+from ..settings.resolve import resolve_settings
+from ..summary.plan import INSTRUCTION_TOKENS, RETRY_ROOM, Chunk, Sizes, chunks_of, groups_to_merge, summary_sizes
+from ..summary.prompts import chat_instruction, merge_prompt, transcript_prompt
+from ..summary.replies import CutOffError, NotNotesError, SummaryError, notes_from, verified_rules
+from .calls import Line
+from .models import describe_model, find_window
+from .turn import Turn
+from .webui import saved_params
+
+THINKING_ROOM = 4_096
+CHUNKS_BETWEEN_MERGES = 64  # bounds the state while a very long chat is worked off
+QUIRK_LIFETIME_SECONDS = 3_600
+MAX_RULES = 40
+
+Progress = Callable[[int, int], Awaitable[None]]
+
+
+@dataclass
+class Quirks:
+    """What a model's failures have taught us, so that the next summary doesn't pay for them again."""
+
+    needs_transcript: bool = False
+    room: int = 0
+
+
+_quirks: BoundedCache[Quirks] = BoundedCache(500)
+
+
+@dataclass
+class Summariser:
+    turn: Turn
+    scene: Scene
+    line: Line
+    window: int
+    sizes: Sizes
+    guidance: str
+    quirks: Quirks
+    notes: list[Note] = field(default_factory=list)
+
+    @classmethod
+    async def for_scene(cls, turn: Turn, scene: Scene, *, in_background: bool) -> Self:
+        caller, settings, model, window = turn.caller, turn.settings, turn.model, turn.window
+        choice = settings.summarizer_model
+        if choice.id not in ("", model.id):
+            model = await describe_model(caller.request, caller.request.app.state.MODELS[choice.id])
+            num_ctx = (await saved_params(model.id)).get("num_ctx")
+            its_settings = resolve_settings(caller.valves, {}, model.ids)
+            window = await find_window(caller.request, caller.user, model, its_settings, num_ctx=num_ctx)
+        focus = scene.log.focuses[-1]
+        guidance = "\n".join(filter(None, [settings.summary_instructions, focus and f"Focus on: {focus}"]))
+        key = (model.id, time.monotonic() // QUIRK_LIFETIME_SECONDS)
+        _quirks.put(key, quirks := _quirks.get(key) or Quirks())
+        sizes = summary_sizes(scene, window.tokens, guidance, has_one_slot=model.shared_slot is not None)
+        line = Line(turn, model, choice.effort, in_background=in_background)
+        return cls(turn, scene, line, window.tokens, sizes, guidance, quirks)
+
+    async def cover(self, end: int, notes: Sequence[Note], progress: Progress) -> None:
+        """Adds to `notes` until they tell the log up to `end` within their budget. Each is stored as it is done."""
+        self.notes = list(notes)
+        log = self.scene.log
+        gaps = gaps_in(covering(notes, log, end), end)
+        is_cached = len(gaps) == 1 and self._is_in_last_request(gaps[0])
+        if not is_cached or not await self._from_prompt_cache(gaps[0], progress):
+            chunks = await asyncio.to_thread(lambda: [c for gap in gaps for c in chunks_of(log, gap, self.sizes.chunk)])
+            await self._from_transcript(chunks, end, progress)
+        await self._merge(end)
+
+    def _is_in_last_request(self, span: range) -> bool:
+        layout = self.scene.standing
+        is_same_call = self.line.model is self.turn.model and not self.line.effort
+        return is_same_call and not self.quirks.needs_transcript and span.start == layout.cut and not layout.is_bare
+
+    async def _from_prompt_cache(self, span: range, progress: Progress) -> bool:
+        """Repeats the chat's own request up to the cut, so that the provider reads little but the instruction."""
+        scene, layout = self.scene, self.scene.standing
+        size = await asyncio.to_thread(scene.size, layout, end=span.stop) + INSTRUCTION_TOKENS
+        if size + self.sizes.allowance * RETRY_ROOM > self.window - scene.budget.margin:
+            return False
+        await progress(0, 1)
+        ask = chat_instruction(allowance=self.sizes.allowance, guidance=self.guidance, after_record=layout.cut > 0)
+        messages = mended([*await asyncio.to_thread(scene.messages, layout, end=span.stop), user_says(ask)])
+        try:
+            await self._write(span, messages, size, tools=scene.tools(layout))
+        except SummaryError as error:
+            self.quirks.needs_transcript = isinstance(error, NotNotesError)
+            return False
+        return True
+
+    async def _from_transcript(self, chunks: list[Chunk], end: int, progress: Progress) -> None:
+        done = 0
+
+        async def summarise(chunk: Chunk) -> None:
+            nonlocal done
+            await progress(done, len(chunks))
+            await self._write_from(chunk.span, partial(transcript_prompt, chunk.transcript))
+            done += 1
+
+        for start in range(0, len(chunks), CHUNKS_BETWEEN_MERGES):
+            if start:
+                await self._merge(end)
+            await self._each([partial(summarise, chunk) for chunk in chunks[start : start + CHUNKS_BETWEEN_MERGES]])
+
+    async def _merge(self, end: int) -> None:
+        async def merge(group: list[Note]) -> None:
+            rules = [rule for note in group for rule in note.rules]
+            prompt = partial(merge_prompt, [note.text for note in group])
+            await self._write_from(range(group[0].start, group[-1].end), prompt, rules)
+
+        log, budget = self.scene.log, self.scene.budget.notes
+        while groups := groups_to_merge(covering(self.notes, log, end), budget, self.sizes.chunk):
+            await self._each([partial(merge, group) for group in groups])
+
+    async def _each(self, steps: Sequence[Callable[[], Awaitable[None]]]) -> None:
+        """A few at a time, in order. The first failure stops the rest."""
+        pending = iter(steps)
+
+        async def work() -> None:
+            for step in pending:
+                await step()
+
+        width = 1 if self.line.model.shared_slot else max(1, self.turn.settings.summarizer_concurrency)
+        workers = [asyncio.create_task(work()) for _ in range(min(width, len(steps)))]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+
+    async def _write_from(self, span: range, prompt: Callable[..., str], rules: Sequence[str] | None = None) -> None:
+        text = prompt(allowance=self.sizes.allowance, guidance=self.guidance)
+        size = round(await asyncio.to_thread(self.scene.counter.text, text) * max(1, self.scene.measured_scale))
+        await self._write(span, [user_says(text)], size, rules=rules)
+
+    async def _write(
+        self,
+        span: range,
+        messages: list[Message],
+        size: int,
+        *,
+        tools: list[Tool] | None = None,
+        rules: Sequence[str] | None = None,
+    ) -> None:
+        """`tools` marks a repeat of the chat's own request. `rules` are already checked, and replace the model's."""
+
+        async def attempt() -> tuple[str, list[str]]:
+            room = min(self.quirks.room, self.window * 19 // 20 - size)
+            return notes_from(await self.line.call(messages, max(self.sizes.allowance, room), chat_tools=tools))
+
+        try:
+            text, claims = await attempt()
+        except CutOffError as error:
+            room = self.sizes.allowance * RETRY_ROOM + THINKING_ROOM * error.was_thinking
+            self.quirks.room = max(self.quirks.room, room)
+            text, claims = await attempt()
+        log = self.scene.log
+        if rules is None:
+            said = [entry.text for entry in log.entries[span.start : span.stop] if entry.opens_turn]
+            rules = await asyncio.to_thread(verified_rules, claims, said)
+        note = Note(span.start, span.stop, log.focuses[-1], text, tuple(dict.fromkeys(rules))[-MAX_RULES:])
+        self.notes.append(note)
+        await self.turn.store.change(lambda state: with_note(state, log, note))

@@ -1,0 +1,1 @@
+"""Finding original passages that have left the prompt."""

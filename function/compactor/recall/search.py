@@ -1,0 +1,106 @@
+"""Picks the original passages that a new message refers to, if it refers to any."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from heapq import nlargest
+
+from ..core.log import Log
+from ..core.quoting import SENTENCE_END, framed, head_and_tail
+from ..core.scene import Scene
+from ..core.state import Layout
+from .index import PassageIndex, TermMatches
+from .terms import terms_of
+
+QUERY_CHARS = 1_500
+MAX_QUERY_TERMS = 120
+NEIGHBOUR_SHARE = 0.4
+WEAKEST_SHARE = 0.2  # of the best passage's score
+MAX_CANDIDATES = 80
+LEADING_HITS = 2  # these come with their neighbours and corrections
+MAX_VALUE_MENTIONS = 6
+LABEL_TOKENS = 8
+RECALL_LEAD = (
+    "Quoted from earlier in this chat, oldest first, in case it helps. Where they differ, the later one holds."
+)
+
+IsHidden = Callable[[int], bool]
+
+
+def recall_text(index: PassageIndex, scene: Scene, layout: Layout, tokens: int) -> str:
+    log = scene.log
+    message = log.entries[log.question].text
+    index.follow(log, log.question)
+
+    def is_hidden(passage: int) -> bool:
+        at = index.entry_of[passage]
+        is_masked = at < layout.masked and scene.is_maskable(log.entries[at])
+        return layout.head <= at < layout.cut or is_masked or at in layout.clips
+
+    sentences = [terms for part in SENTENCE_END.split(head_and_tail(message, QUERY_CHARS)) if (terms := terms_of(part))]
+    found = index.matches(list(dict.fromkeys(term for terms in sentences for term in terms))[-MAX_QUERY_TERMS:])
+    query = referring_terms(index, sentences, found, is_hidden)
+    ranked = ranked_passages(index, log, [found[term] for term in query], is_hidden)
+    record = scene.record(layout) if layout.cut > layout.head else ""
+    unseen = (passage for passage in ranked if index.text(log, passage).strip() not in record)
+    frame = scene.counter.text(framed("recalled_passages", "", RECALL_LEAD)) + LABEL_TOKENS
+    quoted = quoted_passages(index, scene, unseen, tokens - frame)
+    return framed("recalled_passages", quoted, RECALL_LEAD) if quoted else ""
+
+
+def referring_terms(
+    index: PassageIndex, sentences: list[list[str]], found: dict[str, TermMatches], is_hidden: IsHidden
+) -> list[str]:
+    return list(found)
+
+
+def ranked_passages(index: PassageIndex, log: Log, terms: Sequence[TermMatches], is_hidden: IsHidden) -> list[int]:
+    scores: dict[int, float] = defaultdict(float)
+    for term in terms:
+        for passage, score in term.scores.items():
+            scores[passage] += score
+    blended: dict[int, float] = defaultdict(float)
+    for passage in nlargest(MAX_CANDIDATES, filter(is_hidden, scores), key=scores.__getitem__):
+        blended[passage] += scores[passage]
+        for neighbour in _neighbours(index, passage, is_hidden):
+            blended[neighbour] += NEIGHBOUR_SHARE * scores[passage]
+    ranked = sorted(blended, key=lambda passage: (-blended[passage], -passage))
+    ranked = [passage for passage in ranked if blended[passage] >= WEAKEST_SHARE * blended[ranked[0]]]
+    leading = ranked[:LEADING_HITS]
+    corrections = [later for hit in leading for later in _later_mentions(index, log, hit) if is_hidden(later)]
+    neighbours = [neighbour for hit in leading for neighbour in _neighbours(index, hit, is_hidden)]
+    return list(dict.fromkeys([*leading, *corrections, *neighbours, *ranked]))
+
+
+def quoted_passages(index: PassageIndex, scene: Scene, ranked: Iterable[int], tokens: int) -> str:
+    """The best passages that fit, in the order of the chat, with who said them."""
+    log = scene.log
+    texts: dict[int, str] = {}
+    for passage in ranked:
+        text = index.text(log, passage)
+        follows_on = any(index.entry_of[other] == index.entry_of[passage] for other in texts)
+        cost = scene.counter.text(text) + (2 if follows_on else LABEL_TOKENS)
+        if cost <= tokens and text.strip():
+            texts[passage] = text
+            tokens -= cost
+    quoted = ""
+    speaker = None
+    for passage in sorted(texts):
+        at = index.entry_of[passage]
+        if at != speaker:
+            quoted = f"{quoted.rstrip()}\n[{log.entries[at].tool or log.entries[at].role} #{at + 1}] "
+        elif passage - 1 not in texts:
+            quoted = f"{quoted.rstrip()}\n… "
+        quoted, speaker = quoted + texts[passage], at
+    return quoted.strip()
+
+
+def _neighbours(index: PassageIndex, passage: int, is_hidden: IsHidden) -> list[int]:
+    return [near for near in (passage + 1, passage - 1) if 0 <= near < len(index.entry_of) and is_hidden(near)]
+
+
+def _later_mentions(index: PassageIndex, log: Log, passage: int) -> list[int]:
+    """A correction may share no word with the question, but it names the value that it replaces."""
+    terms = terms_of(index.text(log, passage))
+    values = [term for term in terms if len(term) > 2 and any(map(str.isdigit, term))][:8]
+    mentions = [match.scores for match in index.matches(values).values() if len(match.scores) <= MAX_VALUE_MENTIONS]
+    return sorted({later for scores in mentions for later in scores if later > passage}, reverse=True)[:2]

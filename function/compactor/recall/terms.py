@@ -1,0 +1,50 @@
+"""Splits text into passages, and passages into search terms, in any script."""
+
+from collections.abc import Iterator
+
+import regex
+
+MIN_PASSAGE_CHARS = 60
+MAX_PASSAGE_CHARS = 480
+MAX_TERM_CHARS = 40
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+WORD = regex.compile(rf"([{UNSPACED}]+)|((?:(?![{UNSPACED}])[\p{{L}}\p{{N}}\p{{M}}])+)")
+CAMEL_PARTS = regex.compile(r"\p{Lu}?\p{Ll}+|\p{Lu}+(?!\p{Ll})")
+SENTENCE_BREAKS = (". ", "! ", "? ", "\u3002", "; ", ", ", " ")
+# Like FTS5's stemmer, this only sharpens English. In other languages, frequency in the chat does the same job.
+FUNCTION_WORDS = frozenset(
+    """a about after again all also am an and any are as at be because been before being both but by can could d did
+    didn do does doesn doing don for from had has have having he her here hers him his how i if in into is isn it its
+    just ll m me might more most much my no not now of on once or our out over re s she should so some such t than
+    that the their them then there these they this those to too up us ve very was we were what when where which while
+    who whom whose why will with would you your""".split()  # noqa: SIM905
+)
+
+
+def passage_spans(text: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """Whole lines where they are of a useful length; short ones are joined, and long ones split at sentences."""
+    while start < stop:
+        limit = min(stop, start + MAX_PASSAGE_CHARS)
+        end = text.find("\n", start + MIN_PASSAGE_CHARS, limit) + 1
+        if not end and limit < stop:
+            ends = (text.rfind(mark, start + MIN_PASSAGE_CHARS, limit) + 1 for mark in SENTENCE_BREAKS)
+            end = next(filter(None, ends), 0)
+        yield start, end or limit
+        start = end or limit
+
+
+def terms_of(text: str) -> list[str]:
+    terms: list[str] = []
+    for unspaced, word in WORD.findall(text):
+        if unspaced:
+            terms += [unspaced[at : at + 2] for at in range(max(1, len(unspaced) - 1))]
+        elif len(word) <= MAX_TERM_CHARS and (folded := word.lower()) not in FUNCTION_WORDS:
+            terms.append(folded)
+            if word[1:] != folded[1:] and len(parts := CAMEL_PARTS.findall(word)) > 1:
+                terms += [part.lower() for part in parts]
+    return terms
+
+
+def stem_prefix(term: str) -> str | None:
+    """The start that a word's other inflections share, in languages that we have no stemmer for."""
+    return term[: min(6, max(4, len(term) - 2))] if len(term) >= 4 and term.isalpha() else None

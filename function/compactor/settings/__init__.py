@@ -1,0 +1,1 @@
+"""The valves, and how their text becomes settings."""

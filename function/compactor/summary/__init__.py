@@ -1,0 +1,1 @@
+"""What to ask a summariser, and what to accept from it. No I/O."""

@@ -1,0 +1,90 @@
+"""Accepts a summariser's reply as notes, or says why not."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..core.messages import as_text, reasoning_of, text_of
+from ..core.quoting import SENTENCE_END
+from .prompts import NOTE_FORM, NOTE_LABELS
+
+MAX_REPLY_CHARS = 40_000
+MAX_RULE_CHARS = 400
+MIN_RULE_CHARS = 8
+MAX_SEARCHED_CHARS = 200_000
+THINKING = re.compile(r"\A.*</(?:think|thinking|reasoning|thought)>", re.DOTALL)
+UNFINISHED_THINKING = re.compile(r"\s*<(?:think|thinking|reasoning|thought)>")
+TOOL_SYNTAX = re.compile(r"<\|?/?(?:tool_call|function[=_ >]|invoke\b)|\[TOOL_CALLS\]|\A\W*(?:json\W*)?name\"\s*:")
+LABELLED_LINE = re.compile(
+    rf"[\W\d_]{{0,8}}({'|'.join(NOTE_LABELS)})S?[*_ ]{{0,4}}(?:[:\uff1a][*_ ]{{0,4}}|$)(.*)", re.I
+)
+QUOTED = re.compile(r"[\"“«\u300c]([^\"”»\u300d]+)[\"”»\u300d]")
+
+
+class SummaryError(Exception):
+    """Its text is ours, and safe to log. `detail` is the provider's, and may quote the chat."""
+
+    def __init__(self, cause: str, detail: str = "") -> None:
+        super().__init__(cause)
+        self.detail = detail
+
+
+class CutOffError(SummaryError):
+    def __init__(self, *, was_thinking: bool) -> None:
+        super().__init__("its reply was cut off")
+        self.was_thinking = was_thinking
+
+
+class NotNotesError(SummaryError):
+    """The model answered, but with something else."""
+
+
+def notes_from(completion: Mapping[str, Any]) -> tuple[str, list[str]]:
+    """The notes' text, and the lines that claim to quote a rule."""
+    choices = completion.get("choices")
+    if not isinstance(choices, list) or not choices:
+        raise SummaryError("it returned an error", as_text(completion.get("error") or completion)[:2_000])
+    message = choices[0].get("message") or {}
+    whole = text_of(message)[:MAX_REPLY_CHARS]
+    text = THINKING.sub("", whole).strip()
+    is_mid_thought = bool(UNFINISHED_THINKING.match(text)) or (not text and bool(reasoning_of(message)))
+    if message.get("tool_calls") or TOOL_SYNTAX.search(text):
+        raise NotNotesError("it called a tool")
+    if choices[0].get("finish_reason") == "length" or is_mid_thought:
+        raise CutOffError(was_thinking=is_mid_thought or bool(reasoning_of(message)) or "</think" in whole)
+    if not text:
+        raise NotNotesError("its reply was empty")
+    return _without_rules(text)
+
+
+def verified_rules(claims: Iterable[str], user_texts: Iterable[str]) -> tuple[str, ...]:
+    """The user's own sentences that the claims quote. Whole ones, since half of `never use tabs` misleads."""
+    quotes = [_plain(quote) for claim in claims for quote in QUOTED.findall(claim) or SENTENCE_END.split(claim)]
+    quotes = [quote for quote in quotes if len(quote.encode()) >= MIN_RULE_CHARS]
+    rules = []
+    for text in user_texts if quotes else ():
+        for sentence in SENTENCE_END.split(text[:MAX_SEARCHED_CHARS]):
+            plain = _plain(sentence) if len(sentence) <= MAX_RULE_CHARS else ""
+            is_within_a_quote = len(plain.encode()) >= MIN_RULE_CHARS and any(plain in quote for quote in quotes)
+            if is_within_a_quote or any(quote in plain for quote in quotes):
+                rules.append(sentence.strip())
+    return tuple(dict.fromkeys(rules))
+
+
+def _without_rules(text: str) -> tuple[str, list[str]]:
+    lines: list[str] = []
+    claims: list[str] = []
+    label = ""
+    for line in dict.fromkeys(line.strip() for line in text.splitlines()):
+        labelled = LABELLED_LINE.match(line)
+        label = labelled[1].upper() if labelled else label
+        if label and line and line not in NOTE_FORM:  # small models copy the form's own lines
+            claims += [labelled[2] if labelled else line] if label == "RULE" else []
+            lines += [] if label == "RULE" else [line]
+    if not lines:
+        raise NotNotesError("its reply was not a summary")
+    return "\n".join(lines), claims
+
+
+def _plain(text: str) -> str:
+    return " ".join(re.findall(r"\w+", text.casefold()))

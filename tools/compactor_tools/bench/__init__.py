@@ -1,0 +1,1 @@
+"""Replays the same chats through a real Open WebUI under each contender."""

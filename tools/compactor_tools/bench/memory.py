@@ -1,0 +1,79 @@
+"""Measures what is still there after compaction: in the prompt, and in a real model's answers."""
+
+from dataclasses import dataclass
+from statistics import mean
+
+import httpx
+
+from ..facts import RULE, make_facts
+from ..scripted.model import Call, Say
+from .arena import Arena, Contender, Played
+from .workloads import FACT_DISTANCE, Conversation, Workload, chat_with_facts
+
+RECALL_FRAME = "<recalled_passages>"
+ANSWER_WINDOW = 4_096
+ANSWER_TOKENS = 60
+
+
+@dataclass(frozen=True)
+class Recalled:
+    share: float
+    asked: int
+    needless: float
+    """The share of ordinary turns, after the first summary, that had passages added."""
+    summaries: int
+    has_rule: bool | None = None
+
+
+def locomo_evidence(arena: Arena, contender: Contender, conversation: Conversation) -> Recalled:
+    chat, model = arena.enter(contender, Workload(conversation.name, "", 8_192, conversation.exchanges))
+    turns = [arena.play(chat, exchange) for exchange in conversation.exchanges]
+    shares = []
+    for question in conversation.questions:
+        request, _ = arena.ask_aside(chat, question.text)
+        shares.append(mean(not request.refusal and line in request.text for line in question.evidence))
+    return Recalled(mean(shares), len(shares), _needless(turns), len(model.of_kind("summary")))
+
+
+def exact_values(arena: Arena, contender: Contender, seed: int) -> Recalled:
+    exchanges, facts = chat_with_facts(seed), make_facts(seed)
+    chat, model = arena.enter(contender, Workload("values", "", 8_192, exchanges))
+    turns, found = [], []
+    for number, exchange in enumerate(exchanges):
+        turns.append(arena.play(chat, exchange))
+        if number > FACT_DISTANCE:
+            fact = facts[number - FACT_DISTANCE - 1]
+            request, _ = arena.ask_aside(chat, fact.request)
+            found.append(not request.refusal and fact.mention in request.text)
+    has_rule = RULE in turns[-1].requests[0].text and not turns[-1].error
+    return Recalled(mean(found), len(found), _needless(turns), len(model.of_kind("summary")), has_rule)
+
+
+def real_answers(arena: Arena, contender: Contender, seed: int, model_url: str) -> Recalled:
+    """The chat's own replies stay scripted, so that both contenders have one history. All else is the real model."""
+    real = httpx.Client(base_url=model_url, timeout=3_600)
+    real_id = real.get("/models").json()["data"][0]["id"]
+
+    def ask_real_model(call: Call) -> Say:
+        limit = ANSWER_TOKENS if call.kind == "chat" else call.body.get("max_tokens")
+        body = {"model": real_id, "messages": call.body["messages"], "max_tokens": limit, "temperature": 0}
+        response = real.post("/chat/completions", json=body)
+        if response.is_error:
+            return Say(error=(response.status_code, response.json()))
+        choice = response.json()["choices"][0]
+        return Say(choice["message"]["content"], finish_reason=choice["finish_reason"])
+
+    exchanges, facts = chat_with_facts(seed, tokens_out=70, distance=10), make_facts(seed)
+    chat, model = arena.enter(contender, Workload("answers", "", ANSWER_WINDOW, exchanges))
+    model.chat = model.summarise = ask_real_model
+    turns = [arena.play(chat, exchange) for exchange in exchanges]
+    right = [fact.value.casefold() in arena.ask_aside(chat, fact.request)[1].casefold() for fact in facts]
+    return Recalled(mean(right), len(right), _needless(turns), len(model.of_kind("summary")))
+
+
+def _needless(turns: list[Played]) -> float:
+    first = next(
+        (at for at, turn in enumerate(turns) if any(call.kind == "summary" for call in turn.calls)), len(turns)
+    )
+    later = [turn.requests[0] for turn in turns[first + 1 :] if turn.requests]
+    return mean(RECALL_FRAME in request.text for request in later) if later else 0

@@ -1,0 +1,1 @@
+"""A scripted model provider: the only stand-in in the tests, the demo and the benchmarks."""
