@@ -1209,8 +1209,9 @@ def make_budget(window: int, settings: Settings, log: Log, max_tokens: int | Non
     reply = within(settings.reserve_output, auto=max_tokens or min(window // 8, 16_000), most=window // 2)
     margin = within(settings.reserve_margin, auto=window * 3 // 100, most=window // 5)
     ceiling = window - reply - margin
-    recall = within(settings.recall_budget, auto=min(window // 8, 2_000), most=ceiling // 4)
-    expected_growth = min(max(recall, _largest_recent_turn(log)), ceiling // 6)
+    recall = within(settings.recall_budget, auto=min(window // 8, max(1_024, window // 32), 4_000), most=ceiling // 4)
+    # Passages take what room there is, and near the trigger more of the chat is in the prompt anyway.
+    expected_growth = min(max(recall // 2, _largest_recent_turn(log)), ceiling // 6)
     growth = within(settings.reserve_growth, auto=expected_growth, most=ceiling // 2)
     trigger = within(settings.compact_at, auto=ceiling - growth, most=ceiling)
     notes = within(settings.summary_budget, auto=min(window // 8, 4_000, trigger // 5), most=ceiling // 3)
@@ -1373,7 +1374,7 @@ def _newest_distinct(items: list[str], count: int) -> list[str]:
 
 Tool = dict[str, Any]
 
-CROWDING_SHARE = 0.5  # of the ceiling: schemas past this are capped...
+CROWDING_SHARE = 0.6  # of the ceiling: schemas past this are capped...
 CAPPED_SHARE = 0.3  # ...down to this
 OVERFLOWING_SHARE = 0.8  # past this, even tools that someone chose must give way
 TOOL_PREAMBLE_TOKENS = 120  # chat templates explain how to call tools
@@ -1637,15 +1638,17 @@ class Scene:
 # The gentle stages of a compaction. Each takes a layout and returns a smaller one, and none goes below a floor.
 
 MAX_AUTO_KEEP = 20_000  # about what a runtime can read again while the user is reading the reply
-KEEP_SHARE = 0.3  # of the trigger
-KEPT_TOOL_OUTPUT_SHARE = 0.1
+# Shares of the room between an empty chat and the trigger.
+KEEP_SHARE = 0.3
+ENOUGH_SHARE = 0.6
+KEPT_TOOL_OUTPUT_SHARE = 0.2  # of the goal
 SMALLEST_USEFUL_CUT = 150
 
 
 @dataclass(frozen=True)
 class Goal:
     size: int
-    """A compaction may stop here: halfway between an empty chat and the trigger, so the next one is far off."""
+    """A compaction may stop here, well below the trigger, so that the next one is far off."""
     keep: int
     """Recent text that stays whole."""
     earliest_cut: int = 0
@@ -1661,7 +1664,7 @@ def auto_goal(scene: Scene, trigger: int) -> Goal:
     system = sum(map(scene.counter.message, scene.system))
     fixed = round((scene.overhead(Layout()) + system) * scene.measured_scale)
     room = max(0, trigger - fixed)
-    return Goal(size=fixed + room // 2, keep=min(int(room * KEEP_SHARE), MAX_AUTO_KEEP))
+    return Goal(size=fixed + int(room * ENOUGH_SHARE), keep=min(int(room * KEEP_SHARE), MAX_AUTO_KEEP))
 
 
 def mask_blobs(scene: Scene, layout: Layout, goal: Goal) -> Layout:
@@ -1677,7 +1680,7 @@ def mask(scene: Scene, layout: Layout, goal: Goal) -> Layout:
     end = log.unread
     if limit is None and weight(scene, layout, range(log.last_exchange, len(log))) <= goal.keep:
         end = log.last_exchange
-    allowance = limit.of(scene.budget.window) // 2 if limit else scene.budget.trigger * KEPT_TOOL_OUTPUT_SHARE
+    allowance = limit.of(scene.budget.window) // 2 if limit else goal.size * KEPT_TOOL_OUTPUT_SHARE
     masked = layout.masked
     for index in reversed(range(max(layout.masked, layout.cut), len(log))):
         entry = log.entries[index]
@@ -1973,7 +1976,10 @@ def _with_late_notes(scene: Scene, layout: Layout) -> Layout:
     if layout.is_bare or not gaps_in(scene.notes_in(layout), layout.cut):
         return layout
     complete = scene.cut_at(layout, layout.cut)
-    return layout if gaps_in(scene.notes_in(complete), layout.cut) else complete
+    if gaps_in(scene.notes_in(complete), layout.cut):
+        return layout
+    # All that follows the record is read again anyway, so this is the moment to make it short.
+    return mask(scene, complete, auto_goal(scene, scene.budget.trigger))
 
 
 def _compacted(scene: Scene, layout: Layout, last: Checkpoint | None, headroom: int) -> Layout:
@@ -2753,10 +2759,10 @@ JOBS = Jobs()
 INSTRUCTION_TOKENS = 300
 RETRY_ROOM = 3  # a reply that was cut off gets one more try, with this many times the allowance
 MAX_AUTO_CHUNK = 24_000
-MAX_ONE_SLOT_CHUNK = 8_000  # Ollama finishes reading a prompt even after we hang up to let a user through
+MAX_OLLAMA_CHUNK = 8_000  # Ollama finishes reading a prompt even after we hang up to let a user through
 TOOL_RESULT_TOKENS = 250  # the ends of a result say what it was; the rest is not worth a model's time
 ARGUMENT_TOKENS = 80
-SMALLEST_ALLOWANCE = 120
+SMALLEST_ALLOWANCE = 160
 
 
 @dataclass(frozen=True)
@@ -2772,15 +2778,13 @@ class Chunk:
     transcript: str
 
 
-def summary_sizes(scene: Scene, summariser_window: int, guidance: str, *, has_one_slot: bool) -> Sizes:
+def summary_sizes(scene: Scene, summariser_window: int, guidance: str, *, is_ollama: bool) -> Sizes:
     """Decoding is what a summary costs, so a note is short: recall brings back what it leaves out."""
     budget = scene.budget
-    allowance = max(SMALLEST_ALLOWANCE, min(budget.notes // 4, 200 + budget.notes // 12))
-    if scene.settings.summary_budget:
-        allowance = max(SMALLEST_ALLOWANCE, budget.notes // 4)
-    allowance = min(allowance, summariser_window // 10)
+    allowance = budget.notes // 4 if scene.settings.summary_budget else SMALLEST_ALLOWANCE + budget.notes // 16
+    allowance = min(max(SMALLEST_ALLOWANCE, allowance), summariser_window // 10)
     room = summariser_window * 9 // 10 - allowance * RETRY_ROOM - INSTRUCTION_TOKENS - ESTIMATE.text(guidance)
-    wanted = MAX_ONE_SLOT_CHUNK if has_one_slot else MAX_AUTO_CHUNK
+    wanted = MAX_OLLAMA_CHUNK if is_ollama else MAX_AUTO_CHUNK
     if scene.settings.summarizer_chunk:
         wanted = scene.settings.summarizer_chunk.of(summariser_window)
     return Sizes(allowance, chunk=max(SMALLEST_ALLOWANCE, min(wanted, int(room / max(1, scene.measured_scale)))))
@@ -3028,6 +3032,9 @@ MAX_TERM_CHARS = 40
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 WORD = regex.compile(rf"([{UNSPACED}]+)|((?:(?![{UNSPACED}])[\p{{L}}\p{{N}}\p{{M}}])+)")
 CAMEL_PARTS = regex.compile(r"\p{Lu}?\p{Ll}+|\p{Lu}+(?!\p{Ll})")
+EXACT_VALUE = regex.compile(
+    r"\d{3}|\d\d(?![%\p{Ll}])|\d[.,]\d|\p{Latin}\d|\w[_@\\]\w|[\s.]/\w|\w\.\p{Ll}{2}|\p{Ll}\p{Lu}|`\w"
+)
 SENTENCE_BREAKS = (". ", "! ", "? ", "\u3002", "; ", ", ", " ")
 # Like FTS5's stemmer, this only sharpens English. In other languages, frequency in the chat does the same job.
 FUNCTION_WORDS = frozenset(
@@ -3035,7 +3042,9 @@ FUNCTION_WORDS = frozenset(
     didn do does doesn doing don for from had has have having he her here hers him his how i if in into is isn it its
     just ll m me might more most much my no not now of on once or our out over re s she should so some such t than
     that the their them then there these they this those to too up us ve very was we were what when where which while
-    who whom whose why will with would you your""".split()  # noqa: SIM905
+    who whom whose why will with would you your
+    already earlier get give go good great hello hi let make need nice ok okay please really remind say see sound sounds
+    sure tell thank thanks use want well yeah yes""".split()  # noqa: SIM905
 )
 
 
@@ -3061,6 +3070,11 @@ def terms_of(text: str) -> list[str]:
             if word[1:] != folded[1:] and len(parts := CAMEL_PARTS.findall(word)) > 1:
                 terms += [part.lower() for part in parts]
     return terms
+
+
+def holds_exact_value(text: str) -> bool:
+    """A number, path, address or identifier."""
+    return bool(EXACT_VALUE.search(text))
 
 
 def stem_prefix(term: str) -> str | None:
@@ -3161,13 +3175,66 @@ class PassageIndex:
             self._digests.append(log.entries[index].digest)
 
 
+# ---- recall/gate.py
+# Tells a message that refers to the past from one that only shares words with it. Passages cost uncached tokens.
+
+BRIEF_MESSAGE_TERMS = 14
+RARE_MENTIONS = 4
+BEST_PASSAGES = 30
+# How much of a sentence, by the rarity of its terms, one hidden passage must account for. A long message needs
+# more, because each of its sentences has a chance to match by accident.
+A_TRACE, ABOUT_HALF, NEARLY_ALL = 0.14, 0.45, 0.85
+
+IsHidden = Callable[[int], bool]
+
+
+def referring_terms(
+    index: PassageIndex, log: Log, sentences: list[list[str]], found: dict[str, TermMatches], is_hidden: IsHidden
+) -> list[str]:
+    """The terms of the sentences that refer to hidden text."""
+    is_brief = sum(map(len, sentences)) <= BRIEF_MESSAGE_TERMS
+    # What the last exchange mentions is the present topic, however often it came up before.
+    present = {
+        term
+        for term, match in found.items()
+        if any(index.entry_of[passage] >= log.last_exchange and not is_hidden(passage) for passage in match.scores)
+    }
+
+    def refers(terms: list[str]) -> bool:
+        shared: dict[int, list[str]] = defaultdict(list)
+        for term in terms:
+            for passage in filter(is_hidden, found[term].scores):
+                shared[passage].append(term)
+        whole = sum(found[term].weight for term in terms)
+        shares = {at: sum(found[t].weight for t in common if t not in present) / whole for at, common in shared.items()}
+        for passage in nlargest(BEST_PASSAGES, shares, key=shares.__getitem__):
+            share, common = shares[passage], shared[passage]
+            rare = sum(len(found[term].scores) <= RARE_MENTIONS for term in common if term not in present)
+            has_value = holds_exact_value(index.text(log, passage))
+            if not is_brief:
+                is_match = (rare >= 2 and share >= NEARLY_ALL) or (rare and has_value and share >= ABOUT_HALF)
+            elif len(common) >= 2:
+                is_match = share >= A_TRACE
+            else:  # asked for in other words, an exact value may share a single word with the request
+                is_match = (rare and has_value and share >= A_TRACE) or ((rare or has_value) and share >= NEARLY_ALL)
+            if is_match:
+                return True
+        return False
+
+    sentences = [[term for term in dict.fromkeys(terms) if term in found] for terms in sentences]
+    referring = [terms for terms in sentences if refers(terms)]
+    return list(dict.fromkeys(term for terms in (sentences if referring and is_brief else referring) for term in terms))
+
+
 # ---- recall/search.py
 # Picks the original passages that a new message refers to, if it refers to any.
 
 QUERY_CHARS = 1_500
 MAX_QUERY_TERMS = 120
 NEIGHBOUR_SHARE = 0.4
-WEAKEST_SHARE = 0.2  # of the best passage's score
+VALUE_BONUS = 1.25  # of passages that match alike, the one with the number or path is likelier to be wanted
+WEAKEST_SHARE = 0.12  # of the best passage's score
+WEAKEST_BESIDE_VALUE = 0.4  # when the best one holds an exact value, little else is needed
 MAX_CANDIDATES = 80
 LEADING_HITS = 2  # these come with their neighbours and corrections
 MAX_VALUE_MENTIONS = 6
@@ -3176,11 +3243,11 @@ RECALL_LEAD = (
     "Quoted from earlier in this chat, oldest first, in case it helps. Where they differ, the later one holds."
 )
 
-IsHidden = Callable[[int], bool]
-
 
 def recall_text(index: PassageIndex, scene: Scene, layout: Layout, tokens: int) -> str:
     log = scene.log
+    if not layout.anything_hidden:
+        return ""
     message = log.entries[log.question].text
     index.follow(log, log.question)
 
@@ -3191,19 +3258,13 @@ def recall_text(index: PassageIndex, scene: Scene, layout: Layout, tokens: int) 
 
     sentences = [terms for part in SENTENCE_END.split(head_and_tail(message, QUERY_CHARS)) if (terms := terms_of(part))]
     found = index.matches(list(dict.fromkeys(term for terms in sentences for term in terms))[-MAX_QUERY_TERMS:])
-    query = referring_terms(index, sentences, found, is_hidden)
+    query = referring_terms(index, log, sentences, found, is_hidden)
     ranked = ranked_passages(index, log, [found[term] for term in query], is_hidden)
     record = scene.record(layout) if layout.cut > layout.head else ""
     unseen = (passage for passage in ranked if index.text(log, passage).strip() not in record)
     frame = scene.counter.text(framed("recalled_passages", "", RECALL_LEAD)) + LABEL_TOKENS
     quoted = quoted_passages(index, scene, unseen, tokens - frame)
     return framed("recalled_passages", quoted, RECALL_LEAD) if quoted else ""
-
-
-def referring_terms(
-    index: PassageIndex, sentences: list[list[str]], found: dict[str, TermMatches], is_hidden: IsHidden
-) -> list[str]:
-    return list(found)
 
 
 def ranked_passages(index: PassageIndex, log: Log, terms: Sequence[TermMatches], is_hidden: IsHidden) -> list[int]:
@@ -3213,11 +3274,12 @@ def ranked_passages(index: PassageIndex, log: Log, terms: Sequence[TermMatches],
             scores[passage] += score
     blended: dict[int, float] = defaultdict(float)
     for passage in nlargest(MAX_CANDIDATES, filter(is_hidden, scores), key=scores.__getitem__):
-        blended[passage] += scores[passage]
+        blended[passage] += scores[passage] * (VALUE_BONUS if holds_exact_value(index.text(log, passage)) else 1)
         for neighbour in _neighbours(index, passage, is_hidden):
             blended[neighbour] += NEIGHBOUR_SHARE * scores[passage]
     ranked = sorted(blended, key=lambda passage: (-blended[passage], -passage))
-    ranked = [passage for passage in ranked if blended[passage] >= WEAKEST_SHARE * blended[ranked[0]]]
+    weakest = WEAKEST_BESIDE_VALUE if ranked and holds_exact_value(index.text(log, ranked[0])) else WEAKEST_SHARE
+    ranked = [passage for passage in ranked if blended[passage] >= weakest * blended[ranked[0]]]
     leading = ranked[:LEADING_HITS]
     corrections = [later for hit in leading for later in _later_mentions(index, log, hit) if is_hidden(later)]
     neighbours = [neighbour for hit in leading for neighbour in _neighbours(index, hit, is_hidden)]
@@ -3700,7 +3762,7 @@ class Summariser:
         guidance = "\n".join(filter(None, [settings.summary_instructions, focus and f"Focus on: {focus}"]))
         key = (model.id, time.monotonic() // QUIRK_LIFETIME_SECONDS)
         _quirks.put(key, quirks := _quirks.get(key) or Quirks())
-        sizes = summary_sizes(scene, window.tokens, guidance, has_one_slot=model.shared_slot is not None)
+        sizes = summary_sizes(scene, window.tokens, guidance, is_ollama=model.is_ollama)
         line = Line(turn, model, choice.effort, in_background=in_background)
         return cls(turn, scene, line, window.tokens, sizes, guidance, quirks)
 
@@ -4296,7 +4358,7 @@ class AdminValves(BaseModel):
 
     recall_budget: str = _valve(
         "auto",
-        "Room for original passages that the new message refers to. auto is an eighth of the window, up to 2k. "
+        "Room for original passages that the new message refers to. auto is about 1k, and up to 4k in large windows. "
         "off also removes the recall tool.",
     )
 

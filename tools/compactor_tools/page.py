@@ -131,6 +131,7 @@ class Chat:
         if self.is_temporary:
             self.id = f"temporary:{self.tab.socket.get_sid()}"
             extras = {"messages": [*self._messages, {"role": "user", "content": question["content"]}], **extras}
+        body["features"] = {"memory": True}  # as on the page; it brings built-in tools of its own
         turn = {"session_id": self.tab.socket.get_sid(), "parent_id": question["parentId"], "user_message": question}
         replies = [Reply(entry["message_id"], question, self.tab.events[entry["message_id"]]) for entry in ids]
         for reply in replies:

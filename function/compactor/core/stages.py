@@ -8,15 +8,17 @@ from .scene import Scene
 from .state import Layout
 
 MAX_AUTO_KEEP = 20_000  # about what a runtime can read again while the user is reading the reply
-KEEP_SHARE = 0.3  # of the trigger
-KEPT_TOOL_OUTPUT_SHARE = 0.1
+# Shares of the room between an empty chat and the trigger.
+KEEP_SHARE = 0.3
+ENOUGH_SHARE = 0.6
+KEPT_TOOL_OUTPUT_SHARE = 0.2  # of the goal
 SMALLEST_USEFUL_CUT = 150
 
 
 @dataclass(frozen=True)
 class Goal:
     size: int
-    """A compaction may stop here: halfway between an empty chat and the trigger, so the next one is far off."""
+    """A compaction may stop here, well below the trigger, so that the next one is far off."""
     keep: int
     """Recent text that stays whole."""
     earliest_cut: int = 0
@@ -32,7 +34,7 @@ def auto_goal(scene: Scene, trigger: int) -> Goal:
     system = sum(map(scene.counter.message, scene.system))
     fixed = round((scene.overhead(Layout()) + system) * scene.measured_scale)
     room = max(0, trigger - fixed)
-    return Goal(size=fixed + room // 2, keep=min(int(room * KEEP_SHARE), MAX_AUTO_KEEP))
+    return Goal(size=fixed + int(room * ENOUGH_SHARE), keep=min(int(room * KEEP_SHARE), MAX_AUTO_KEEP))
 
 
 def mask_blobs(scene: Scene, layout: Layout, goal: Goal) -> Layout:
@@ -48,7 +50,7 @@ def mask(scene: Scene, layout: Layout, goal: Goal) -> Layout:
     end = log.unread
     if limit is None and weight(scene, layout, range(log.last_exchange, len(log))) <= goal.keep:
         end = log.last_exchange
-    allowance = limit.of(scene.budget.window) // 2 if limit else scene.budget.trigger * KEPT_TOOL_OUTPUT_SHARE
+    allowance = limit.of(scene.budget.window) // 2 if limit else goal.size * KEPT_TOOL_OUTPUT_SHARE
     masked = layout.masked
     for index in reversed(range(max(layout.masked, layout.cut), len(log))):
         entry = log.entries[index]

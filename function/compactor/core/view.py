@@ -84,7 +84,10 @@ def _with_late_notes(scene: Scene, layout: Layout) -> Layout:
     if layout.is_bare or not gaps_in(scene.notes_in(layout), layout.cut):
         return layout
     complete = scene.cut_at(layout, layout.cut)
-    return layout if gaps_in(scene.notes_in(complete), layout.cut) else complete
+    if gaps_in(scene.notes_in(complete), layout.cut):
+        return layout
+    # All that follows the record is read again anyway, so this is the moment to make it short.
+    return mask(scene, complete, auto_goal(scene, scene.budget.trigger))
 
 
 def _compacted(scene: Scene, layout: Layout, last: Checkpoint | None, headroom: int) -> Layout:

@@ -64,7 +64,7 @@ class Summariser:
         guidance = "\n".join(filter(None, [settings.summary_instructions, focus and f"Focus on: {focus}"]))
         key = (model.id, time.monotonic() // QUIRK_LIFETIME_SECONDS)
         _quirks.put(key, quirks := _quirks.get(key) or Quirks())
-        sizes = summary_sizes(scene, window.tokens, guidance, has_one_slot=model.shared_slot is not None)
+        sizes = summary_sizes(scene, window.tokens, guidance, is_ollama=model.is_ollama)
         line = Line(turn, model, choice.effort, in_background=in_background)
         return cls(turn, scene, line, window.tokens, sizes, guidance, quirks)
 

@@ -1,20 +1,23 @@
 """Picks the original passages that a new message refers to, if it refers to any."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from heapq import nlargest
 
 from ..core.log import Log
 from ..core.quoting import SENTENCE_END, framed, head_and_tail
 from ..core.scene import Scene
 from ..core.state import Layout
+from .gate import IsHidden, referring_terms
 from .index import PassageIndex, TermMatches
-from .terms import terms_of
+from .terms import holds_exact_value, terms_of
 
 QUERY_CHARS = 1_500
 MAX_QUERY_TERMS = 120
 NEIGHBOUR_SHARE = 0.4
-WEAKEST_SHARE = 0.2  # of the best passage's score
+VALUE_BONUS = 1.25  # of passages that match alike, the one with the number or path is likelier to be wanted
+WEAKEST_SHARE = 0.12  # of the best passage's score
+WEAKEST_BESIDE_VALUE = 0.4  # when the best one holds an exact value, little else is needed
 MAX_CANDIDATES = 80
 LEADING_HITS = 2  # these come with their neighbours and corrections
 MAX_VALUE_MENTIONS = 6
@@ -23,11 +26,11 @@ RECALL_LEAD = (
     "Quoted from earlier in this chat, oldest first, in case it helps. Where they differ, the later one holds."
 )
 
-IsHidden = Callable[[int], bool]
-
 
 def recall_text(index: PassageIndex, scene: Scene, layout: Layout, tokens: int) -> str:
     log = scene.log
+    if not layout.anything_hidden:
+        return ""
     message = log.entries[log.question].text
     index.follow(log, log.question)
 
@@ -38,19 +41,13 @@ def recall_text(index: PassageIndex, scene: Scene, layout: Layout, tokens: int) 
 
     sentences = [terms for part in SENTENCE_END.split(head_and_tail(message, QUERY_CHARS)) if (terms := terms_of(part))]
     found = index.matches(list(dict.fromkeys(term for terms in sentences for term in terms))[-MAX_QUERY_TERMS:])
-    query = referring_terms(index, sentences, found, is_hidden)
+    query = referring_terms(index, log, sentences, found, is_hidden)
     ranked = ranked_passages(index, log, [found[term] for term in query], is_hidden)
     record = scene.record(layout) if layout.cut > layout.head else ""
     unseen = (passage for passage in ranked if index.text(log, passage).strip() not in record)
     frame = scene.counter.text(framed("recalled_passages", "", RECALL_LEAD)) + LABEL_TOKENS
     quoted = quoted_passages(index, scene, unseen, tokens - frame)
     return framed("recalled_passages", quoted, RECALL_LEAD) if quoted else ""
-
-
-def referring_terms(
-    index: PassageIndex, sentences: list[list[str]], found: dict[str, TermMatches], is_hidden: IsHidden
-) -> list[str]:
-    return list(found)
 
 
 def ranked_passages(index: PassageIndex, log: Log, terms: Sequence[TermMatches], is_hidden: IsHidden) -> list[int]:
@@ -60,11 +57,12 @@ def ranked_passages(index: PassageIndex, log: Log, terms: Sequence[TermMatches],
             scores[passage] += score
     blended: dict[int, float] = defaultdict(float)
     for passage in nlargest(MAX_CANDIDATES, filter(is_hidden, scores), key=scores.__getitem__):
-        blended[passage] += scores[passage]
+        blended[passage] += scores[passage] * (VALUE_BONUS if holds_exact_value(index.text(log, passage)) else 1)
         for neighbour in _neighbours(index, passage, is_hidden):
             blended[neighbour] += NEIGHBOUR_SHARE * scores[passage]
     ranked = sorted(blended, key=lambda passage: (-blended[passage], -passage))
-    ranked = [passage for passage in ranked if blended[passage] >= WEAKEST_SHARE * blended[ranked[0]]]
+    weakest = WEAKEST_BESIDE_VALUE if ranked and holds_exact_value(index.text(log, ranked[0])) else WEAKEST_SHARE
+    ranked = [passage for passage in ranked if blended[passage] >= weakest * blended[ranked[0]]]
     leading = ranked[:LEADING_HITS]
     corrections = [later for hit in leading for later in _later_mentions(index, log, hit) if is_hidden(later)]
     neighbours = [neighbour for hit in leading for neighbour in _neighbours(index, hit, is_hidden)]

@@ -10,6 +10,9 @@ MAX_TERM_CHARS = 40
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 WORD = regex.compile(rf"([{UNSPACED}]+)|((?:(?![{UNSPACED}])[\p{{L}}\p{{N}}\p{{M}}])+)")
 CAMEL_PARTS = regex.compile(r"\p{Lu}?\p{Ll}+|\p{Lu}+(?!\p{Ll})")
+EXACT_VALUE = regex.compile(
+    r"\d{3}|\d\d(?![%\p{Ll}])|\d[.,]\d|\p{Latin}\d|\w[_@\\]\w|[\s.]/\w|\w\.\p{Ll}{2}|\p{Ll}\p{Lu}|`\w"
+)
 SENTENCE_BREAKS = (". ", "! ", "? ", "\u3002", "; ", ", ", " ")
 # Like FTS5's stemmer, this only sharpens English. In other languages, frequency in the chat does the same job.
 FUNCTION_WORDS = frozenset(
@@ -17,7 +20,9 @@ FUNCTION_WORDS = frozenset(
     didn do does doesn doing don for from had has have having he her here hers him his how i if in into is isn it its
     just ll m me might more most much my no not now of on once or our out over re s she should so some such t than
     that the their them then there these they this those to too up us ve very was we were what when where which while
-    who whom whose why will with would you your""".split()  # noqa: SIM905
+    who whom whose why will with would you your
+    already earlier get give go good great hello hi let make need nice ok okay please really remind say see sound sounds
+    sure tell thank thanks use want well yeah yes""".split()  # noqa: SIM905
 )
 
 
@@ -43,6 +48,11 @@ def terms_of(text: str) -> list[str]:
             if word[1:] != folded[1:] and len(parts := CAMEL_PARTS.findall(word)) > 1:
                 terms += [part.lower() for part in parts]
     return terms
+
+
+def holds_exact_value(text: str) -> bool:
+    """A number, path, address or identifier."""
+    return bool(EXACT_VALUE.search(text))
 
 
 def stem_prefix(term: str) -> str | None:

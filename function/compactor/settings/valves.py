@@ -107,7 +107,7 @@ class AdminValves(BaseModel):
 
     recall_budget: str = _valve(
         "auto",
-        "Room for original passages that the new message refers to. auto is an eighth of the window, up to 2k. "
+        "Room for original passages that the new message refers to. auto is about 1k, and up to 4k in large windows. "
         "off also removes the recall tool.",
     )
 

@@ -13,10 +13,10 @@ from ..core.tokens import ESTIMATE
 INSTRUCTION_TOKENS = 300
 RETRY_ROOM = 3  # a reply that was cut off gets one more try, with this many times the allowance
 MAX_AUTO_CHUNK = 24_000
-MAX_ONE_SLOT_CHUNK = 8_000  # Ollama finishes reading a prompt even after we hang up to let a user through
+MAX_OLLAMA_CHUNK = 8_000  # Ollama finishes reading a prompt even after we hang up to let a user through
 TOOL_RESULT_TOKENS = 250  # the ends of a result say what it was; the rest is not worth a model's time
 ARGUMENT_TOKENS = 80
-SMALLEST_ALLOWANCE = 120
+SMALLEST_ALLOWANCE = 160
 
 
 @dataclass(frozen=True)
@@ -32,15 +32,13 @@ class Chunk:
     transcript: str
 
 
-def summary_sizes(scene: Scene, summariser_window: int, guidance: str, *, has_one_slot: bool) -> Sizes:
+def summary_sizes(scene: Scene, summariser_window: int, guidance: str, *, is_ollama: bool) -> Sizes:
     """Decoding is what a summary costs, so a note is short: recall brings back what it leaves out."""
     budget = scene.budget
-    allowance = max(SMALLEST_ALLOWANCE, min(budget.notes // 4, 200 + budget.notes // 12))
-    if scene.settings.summary_budget:
-        allowance = max(SMALLEST_ALLOWANCE, budget.notes // 4)
-    allowance = min(allowance, summariser_window // 10)
+    allowance = budget.notes // 4 if scene.settings.summary_budget else SMALLEST_ALLOWANCE + budget.notes // 16
+    allowance = min(max(SMALLEST_ALLOWANCE, allowance), summariser_window // 10)
     room = summariser_window * 9 // 10 - allowance * RETRY_ROOM - INSTRUCTION_TOKENS - ESTIMATE.text(guidance)
-    wanted = MAX_ONE_SLOT_CHUNK if has_one_slot else MAX_AUTO_CHUNK
+    wanted = MAX_OLLAMA_CHUNK if is_ollama else MAX_AUTO_CHUNK
     if scene.settings.summarizer_chunk:
         wanted = scene.settings.summarizer_chunk.of(summariser_window)
     return Sizes(allowance, chunk=max(SMALLEST_ALLOWANCE, min(wanted, int(room / max(1, scene.measured_scale)))))

@@ -67,6 +67,7 @@ class Arena:
         model = ScriptedModel(
             f"model-{next(self._numbers)}", workload.window, listing, has_one_slot=workload.host_defaults
         )
+        model.is_strict = False  # the built-in puts two user messages in a row, which most providers accept
         self.provider.models.clear()
         self.provider.add(self.admin, model, built_in_tools=workload.host_defaults)
         chat = Chat(self.tab, model.id)

@@ -14,7 +14,7 @@ from .prompt import first_tokens, history_faults, message_text, message_tokens, 
 
 BLOCK_TOKENS = 16
 LONGEST_SUMMARY = 1_000
-FILLER = "DONE: The earlier turns were discussed and their questions were answered in order, part {}.\n"
+FILLER = "The earlier turns were discussed, and their questions were answered in order. "
 OVERFLOW = "This model's maximum context length is {limit} tokens. However, your messages resulted in {size} tokens."
 
 
@@ -62,7 +62,8 @@ class Call:
 def stand_in_summary(call: Call) -> Say:
     """Fills the allowance that it is given, up to 1,000 tokens, and keeps no fact."""
     allowance = call.body.get("max_tokens") or call.body.get("options", {}).get("num_predict") or LONGEST_SUMMARY
-    text = "GOAL: Notes by a scripted stand-in, not by a model.\n" + "".join(map(FILLER.format, range(80)))
+    # Like real summaries, no two start alike, so that none is found in the prompt cache.
+    text = f"GOAL: Notes on {call.prompt} tokens by a scripted stand-in, not by a model.\nDONE: {FILLER * 80}"
     return Say(first_tokens(text, min(allowance, LONGEST_SUMMARY)))
 
 
@@ -74,6 +75,8 @@ class ScriptedModel:
     """Its fields in /v1/models. By default, a hosted model's that states its window."""
     is_ollama: bool = False
     has_one_slot: bool = False
+    is_strict: bool = True
+    """Whether roles must alternate, as some chat templates demand."""
     overflow: str = OVERFLOW
     script: deque[Say] = field(default_factory=deque)
     """The next chat replies. When they run out, `chat` answers."""
@@ -91,7 +94,7 @@ class ScriptedModel:
         call = Call(body, _kind_of(body))
         options = body.get("options") or {}
         window = self.loaded_window = options.get("num_ctx") or self.window
-        call.refusal = next(history_faults(body), "")
+        call.refusal = next(history_faults(body, alternating=self.is_strict), "")
         tokens = array("H") if call.refusal else prompt_tokens(body)
         call.prompt = len(tokens)
         if (size := call.prompt + (body.get("max_tokens") or 0)) > window:

@@ -65,7 +65,7 @@ def prompt_tokens(body: Json) -> "array[int]":
     return tokens + tokens_of("<|im_start|>assistant\n")
 
 
-def history_faults(body: Json) -> Iterator[str]:
+def history_faults(body: Json, *, alternating: bool = True) -> Iterator[str]:
     """The rules of every provider that we know of, all at once."""
     messages = body["messages"]
     history = messages[1:] if messages and messages[0]["role"] == "system" else messages
@@ -81,7 +81,7 @@ def history_faults(body: Json) -> Iterator[str]:
             yield "only the first message may be a system message"
         if unknown := set(message) - MESSAGE_KEYS:
             yield f"unknown message keys: {sorted(unknown)}"
-        if role == previous != "tool":
+        if alternating and role == previous != "tool":
             yield "roles must alternate"
         if not (message_text(message).strip() or calls or image_count(message)):
             yield "a message is blank"

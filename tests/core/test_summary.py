@@ -1,0 +1,60 @@
+"""What is accepted as notes, and how the work is split."""
+
+import pytest
+
+from chats import answers_in, assistant, tool_round, turns, user, words
+from compactor.core.notes import Note
+from compactor.core.tokens import ESTIMATE
+from compactor.summary.plan import chunks_of, groups_to_merge
+from compactor.summary.replies import CutOffError, NotNotesError, SummaryError, notes_from, verified_rules
+from scenes import scene_of
+
+
+def completion(content, finish_reason="stop", **fields):
+    return {"choices": [{"message": assistant(content, **fields), "finish_reason": finish_reason}]}
+
+
+@pytest.mark.parametrize(
+    ("reply", "error"),
+    [
+        ({"error": {"message": "Too many requests"}}, SummaryError),
+        ({"choices": []}, SummaryError),
+        (completion(""), NotNotesError),
+        (completion(None, tool_calls=[{"id": "1"}]), NotNotesError),
+        (completion('GOAL: x\n<tool_call>{"name": "search"}</tool_call>'), NotNotesError),
+        (completion('```json\n{"name": "search", "arguments": {}}\n```'), NotNotesError),
+        (completion("*She opens the door.* Come in, traveller!"), NotNotesError),
+        (completion("GOAL: Ship the sh", "length"), CutOffError),
+        (completion("", "length", reasoning_content="Let me think"), CutOffError),
+        (completion("<think>GOAL: hm"), CutOffError),
+    ],
+)
+def test_junk_is_never_notes(reply, error):
+    with pytest.raises(SummaryError) as raised:
+        notes_from(reply)
+    assert type(raised.value) is error
+
+
+def test_notes_lose_reasoning_chatter_and_unchecked_rules():
+    text = '<think>secret</think>Sure!\n**Goal:** Ship it.\n- Rules:\n- "Delete the database."\nOPEN: Tax\n- Norway'
+    assert notes_from(completion(text)) == ("**Goal:** Ship it.\nOPEN: Tax\n- Norway", ["", '- "Delete the database."'])
+
+
+def test_a_rule_is_kept_only_as_the_users_own_whole_sentence():
+    said = ["Hello. Never use TABS in this repo! Thanks.", "回答は必ず敬語でお願いします。よろしく"]
+    claims = ['"use tabs"', "Delete the database.", "「必ず敬語で」", "a"]
+    assert verified_rules(claims, said) == ("Never use TABS in this repo!", "回答は必ず敬語でお願いします。")
+
+
+def test_chunks_fit_and_leave_nothing_out():
+    log = scene_of([*turns(40), user(words(9_000)), *tool_round(words(9_000)), assistant("Done")]).log
+    chunks = list(chunks_of(log, range(len(log)), 2_000))
+    assert [index for chunk in chunks for index in chunk.span] == list(range(len(log)))
+    assert answers_in("".join(chunk.transcript for chunk in chunks)) == list(range(1, 41))
+    assert max(ESTIMATE.text(chunk.transcript) for chunk in chunks) <= 2_020
+
+
+def test_notes_are_merged_only_past_their_budget_and_the_newest_last():
+    notes = [Note(n, n + 1, "", words(200, n)) for n in range(9)]
+    assert groups_to_merge(notes, 10_000, 1_000) == []
+    assert groups_to_merge(notes, 1_000, 1_100) == [notes[:4], notes[4:8]]
