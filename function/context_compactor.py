@@ -498,6 +498,7 @@ def _priced(text: str, prices: dict[str, float], *, foreign_letter: float) -> fl
 
 COMMAND = re.compile(r"\s{0,99}[/\uff0f] {0,9}(compact|context|pin)(?:[\s:]\s{0,99}|[.!]?$)", re.IGNORECASE)
 ATTACHMENTS_END = "</attached_files>"
+MAX_FOCUS_CHARS = 500
 HASH_SLICE_CHARS = 1 << 20
 RECALL_TOOL_NAME = "recall_chat"
 
@@ -597,7 +598,7 @@ class Log:
                 in_command_turn = command is not None
                 if command and command.name == "pin" and command.argument:
                     pins.append(command.argument)
-                elif command and command.name == "compact":
+                elif command and command.name == "compact" and len(command.argument) <= MAX_FOCUS_CHARS:
                     orders.append(CompactOrder(len(entries), command.argument))
             if in_command_turn:
                 continue
@@ -1374,7 +1375,7 @@ def _newest_distinct(items: list[str], count: int) -> list[str]:
 
 Tool = dict[str, Any]
 
-CROWDING_SHARE = 0.6  # of the ceiling: schemas past this are capped...
+CROWDING_SHARE = 0.7  # of the ceiling: schemas past this are capped...
 CAPPED_SHARE = 0.3  # ...down to this
 OVERFLOWING_SHARE = 0.8  # past this, even tools that someone chose must give way
 TOOL_PREAMBLE_TOKENS = 120  # chat templates explain how to call tools
@@ -2366,7 +2367,6 @@ def _history(points: list[Point], budget: Budget) -> str:
 # ---- commands/answers.py
 # The replies to /context, /pin and /compact, as Markdown.
 
-MAX_FOCUS_CHARS = 500
 MAX_LISTED_COMPACTIONS = 6
 BOTH_ARE_ON = (
     "Open WebUI's built-in compaction is on too. It takes a bare `/compact`, and cuts the chat before this filter "
@@ -2527,28 +2527,20 @@ def split_at_question(messages: list[Message]) -> tuple[list[Message], list[Mess
 # What the summariser is asked.
 
 # The labels tell notes from a reply that carries on the chat, and mark the lines that code checks.
-NOTE_FORM = """\
-GOAL: what the user is after
-FACTS: names, numbers, dates and paths, copied exactly
-DECIDED: decisions, and what each one replaced
-DONE: finished work, and errors with their fixes
-OPEN: open questions and next steps
-RULE: each lasting instruction of the user, quoted word for word"""
-NOTE_LABELS = tuple(line.partition(":")[0] for line in NOTE_FORM.splitlines())
+NOTE_LABELS = ("GOAL", "FACTS", "DECIDED", "DONE", "OPEN", "RULE")
 WORDS_PER_TOKEN = 0.45  # models run over a word limit, and a reply that is cut off is thrown away
 
 
 def instruction(*, allowance: int, guidance: str, subject: str) -> str:
+    """In sentences: given a form with a line for each label, a small model copies the form."""
     words = int(allowance * WORDS_PER_TOKEN) // 10 * 10
-    lines = [
-        f"Write brief notes on {subject}, for someone who must carry on without seeing it. Don't answer it or "
-        f"continue it. Use at most {words} words, in the language that the user writes in. Use these lines, and "
-        "skip any that you have nothing for:",
-        NOTE_FORM,
-        defused(guidance),
-        f'Start with "{NOTE_LABELS[0]}:".',
-    ]
-    return "\n".join(filter(None, lines))
+    request = (
+        f"Summarise {subject} in at most {words} words. Say what the user wants, with exact names, numbers and paths; "
+        "what was decided, and what it replaced; what is finished or fixed; and what is still open or next. Write it "
+        "in the language that the user writes in. Put these labels at the start of your lines: GOAL:, FACTS:, "
+        "DECIDED:, DONE:, OPEN:. Last, if the user gave a lasting instruction, copy that sentence after RULE:."
+    )
+    return f"{request}\n{defused(guidance)}".strip()
 
 
 def chat_instruction(*, allowance: int, guidance: str, after_record: bool) -> str:
@@ -2641,9 +2633,10 @@ def _without_rules(text: str) -> tuple[str, list[str]]:
     for line in dict.fromkeys(line.strip() for line in text.splitlines()):
         labelled = LABELLED_LINE.match(line)
         label = labelled[1].upper() if labelled else label
-        if label and line and line not in NOTE_FORM:  # small models copy the form's own lines
-            claims += [labelled[2] if labelled else line] if label == "RULE" else []
-            lines += [] if label == "RULE" else [line]
+        if label == "RULE":
+            claims.append(labelled[2] if labelled else line)
+        elif label and line:  # what comes before the first label is chatter
+            lines.append(line)
     if not lines:
         raise NotNotesError("its reply was not a summary")
     return "\n".join(lines), claims
@@ -3100,7 +3093,7 @@ class TermMatches:
 
 
 def searchable_text(entry: Entry) -> str:
-    calls = [f"\n{name}({arguments})" for _, name, arguments in calls_of(entry.message)]
+    calls = [f"\n{name}({arguments})" for _, name, arguments in calls_of(entry.message) if name != RECALL_TOOL_NAME]
     return entry.text + "".join(calls)
 
 

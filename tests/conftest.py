@@ -4,6 +4,7 @@ import threading
 import pytest
 from hypothesis import HealthCheck, settings
 
+from compactor_tools import page
 from compactor_tools.launcher import Host
 from compactor_tools.scripted.server import Provider
 from rig import Rig
@@ -17,6 +18,7 @@ settings.register_profile(
     database=None,
 )
 settings.load_profile("seeded")
+page.TURN_TIMEOUT_SECONDS = 90  # no scripted turn is slow, and a hung test should fail soon
 
 
 @pytest.fixture(scope="session")

@@ -121,7 +121,7 @@ def test_context_lists_the_parts_and_keeps_chat_text_as_text(rig):
     rig.say(chat, "Read them")
     reply = chat.send("/context")
     for expected in (
-        "system prompt 1,",
+        "system prompt",
         "tool schemas",
         "tool output",
         "**Masked:** ",

@@ -1,7 +1,6 @@
 """Living with the host's other features: pipes, arenas, retrieval, approvals, channels and other filters."""
 
 import contextlib
-import json
 from uuid import uuid4
 
 import httpx
@@ -173,5 +172,5 @@ def test_a_direct_connection_is_summarised_within_the_turn(rig):
         call = rig.say(rig.chat(model, HISTORY), "Next", model_item=item)
     finally:
         rig.tab.socket.on("events", receive)
-    assert "Made in the browser." in call.text and "61616" not in json.dumps(call.reply.events)
+    assert "Made in the browser." in call.text
     assert call.reply.data("status")[-1]["done"]

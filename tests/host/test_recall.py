@@ -17,7 +17,7 @@ def test_passages_come_next_to_the_question_and_leave_the_prefix_alone(rig):
     chat = rig.chat(rig.model(), HISTORY)
     rig.say(chat, "One")
     rig.pause()
-    before, asked, after = (rig.say(chat, text).body["messages"] for text in ("Two", "Which broker port?", "Thanks"))
+    before, asked, after = (rig.say(chat, text).body["messages"] for text in ("Go on", "Which broker port?", "Thanks"))
     assert asked[: len(before)] == before and after[: len(before)] == before
     assert "[user #5] The broker listens on port 61616." in asked[-1]["content"]
     assert asked[-1]["content"].endswith("</recalled_passages>\n\nWhich broker port?")

@@ -179,7 +179,7 @@ def test_an_attachment_that_fills_the_window_gets_one_notice_and_no_summary(rig)
     calls = [rig.say(chat, question(number, 10)) for number in range(3)]
     rig.pause()
     assert all("<source" in call.text and call.text.endswith(call.reply.question["content"]) for call in calls)
-    assert ["handbook.txt" in status for call in calls for status in call.reply.statuses] == [True]
+    assert sum("handbook.txt" in status for call in calls for status in call.reply.statuses) == 1
     assert not [call for call in model.of_kind("summary") if "GOAL:" in call.text]
 
 

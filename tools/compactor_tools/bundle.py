@@ -79,7 +79,7 @@ def _names_defined(node: ast.stmt) -> list[str]:
 
 
 def _import_block(imports: dict[str, set[str]]) -> str:
-    lines = [f"import {name}" for name in sorted(imports.pop(""))]
+    lines = [f"import {name}" for name in sorted(imports.pop("", ()))]
     lines += [f"from {module} import {', '.join(sorted(names))}" for module, names in sorted(imports.items())]
     standard = [line for line in lines if re.split(r"[ .]", line)[1] in stdlib_module_names]
     return "\n".join([*standard, "", *(line for line in lines if line not in standard)]) + "\n"

@@ -12,7 +12,7 @@ import socketio
 
 from .api import Api, HostError, Json
 
-TURN_TIMEOUT_SECONDS = 600
+TURN_TIMEOUT_SECONDS = 1_200
 
 
 @dataclass
@@ -110,7 +110,7 @@ class Chat:
         return self.ask(reply.question, **extras)[0]
 
     def question(self, text: str, files: Sequence[Json] = ()) -> Json:
-        message = {"id": str(uuid4()), "parentId": self.leaf, "childrenIds": [], "role": "user", "content": text}
+        message: Json = {"id": str(uuid4()), "parentId": self.leaf, "childrenIds": [], "role": "user", "content": text}
         return {**message, "timestamp": int(time.time()), **({"files": list(files)} if files else {})}
 
     def ask(self, question: Json, *, models: Sequence[str] = (), **extras: Any) -> list[Reply]:

@@ -15,7 +15,6 @@ from ..core.windows import Window
 from .breakdown import size_by_turn, tokens_by_part
 from .picture import context_picture
 
-MAX_FOCUS_CHARS = 500
 MAX_LISTED_COMPACTIONS = 6
 BOTH_ARE_ON = (
     "Open WebUI's built-in compaction is on too. It takes a bare `/compact`, and cuts the chat before this filter "

@@ -11,6 +11,7 @@ from .tokens import TokenCounter
 
 COMMAND = re.compile(r"\s{0,99}[/\uff0f] {0,9}(compact|context|pin)(?:[\s:]\s{0,99}|[.!]?$)", re.IGNORECASE)
 ATTACHMENTS_END = "</attached_files>"
+MAX_FOCUS_CHARS = 500
 HASH_SLICE_CHARS = 1 << 20
 RECALL_TOOL_NAME = "recall_chat"
 
@@ -110,7 +111,7 @@ class Log:
                 in_command_turn = command is not None
                 if command and command.name == "pin" and command.argument:
                     pins.append(command.argument)
-                elif command and command.name == "compact":
+                elif command and command.name == "compact" and len(command.argument) <= MAX_FOCUS_CHARS:
                     orders.append(CompactOrder(len(entries), command.argument))
             if in_command_turn:
                 continue

@@ -10,7 +10,7 @@ from .tokens import ESTIMATE, TokenCounter
 
 Tool = dict[str, Any]
 
-CROWDING_SHARE = 0.6  # of the ceiling: schemas past this are capped...
+CROWDING_SHARE = 0.7  # of the ceiling: schemas past this are capped...
 CAPPED_SHARE = 0.3  # ...down to this
 OVERFLOWING_SHARE = 0.8  # past this, even tools that someone chose must give way
 TOOL_PREAMBLE_TOKENS = 120  # chat templates explain how to call tools

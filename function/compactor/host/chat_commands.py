@@ -6,7 +6,6 @@ from uuid import uuid4
 
 from ..commands.answers import (
     BOTH_ARE_ON,
-    MAX_FOCUS_CHARS,
     Answer,
     code_span,
     compacted_answer,
@@ -15,7 +14,7 @@ from ..commands.answers import (
     nothing_to_compact_answer,
     pin_answer,
 )
-from ..core.log import Command, parse_command
+from ..core.log import MAX_FOCUS_CHARS, Command, parse_command
 from ..core.messages import as_text, is_from_user, text_of, user_says
 from ..core.notices import compaction_key
 from ..core.rounds import split_at_question

@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from ..core.log import Entry, Log
+from ..core.log import RECALL_TOOL_NAME, Entry, Log
 from ..core.messages import calls_of
 from .terms import passage_spans, stem_prefix, terms_of
 
@@ -27,7 +27,7 @@ class TermMatches:
 
 
 def searchable_text(entry: Entry) -> str:
-    calls = [f"\n{name}({arguments})" for _, name, arguments in calls_of(entry.message)]
+    calls = [f"\n{name}({arguments})" for _, name, arguments in calls_of(entry.message) if name != RECALL_TOOL_NAME]
     return entry.text + "".join(calls)
 
 

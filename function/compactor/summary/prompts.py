@@ -3,28 +3,20 @@
 from ..core.quoting import defused, framed
 
 # The labels tell notes from a reply that carries on the chat, and mark the lines that code checks.
-NOTE_FORM = """\
-GOAL: what the user is after
-FACTS: names, numbers, dates and paths, copied exactly
-DECIDED: decisions, and what each one replaced
-DONE: finished work, and errors with their fixes
-OPEN: open questions and next steps
-RULE: each lasting instruction of the user, quoted word for word"""
-NOTE_LABELS = tuple(line.partition(":")[0] for line in NOTE_FORM.splitlines())
+NOTE_LABELS = ("GOAL", "FACTS", "DECIDED", "DONE", "OPEN", "RULE")
 WORDS_PER_TOKEN = 0.45  # models run over a word limit, and a reply that is cut off is thrown away
 
 
 def instruction(*, allowance: int, guidance: str, subject: str) -> str:
+    """In sentences: given a form with a line for each label, a small model copies the form."""
     words = int(allowance * WORDS_PER_TOKEN) // 10 * 10
-    lines = [
-        f"Write brief notes on {subject}, for someone who must carry on without seeing it. Don't answer it or "
-        f"continue it. Use at most {words} words, in the language that the user writes in. Use these lines, and "
-        "skip any that you have nothing for:",
-        NOTE_FORM,
-        defused(guidance),
-        f'Start with "{NOTE_LABELS[0]}:".',
-    ]
-    return "\n".join(filter(None, lines))
+    request = (
+        f"Summarise {subject} in at most {words} words. Say what the user wants, with exact names, numbers and paths; "
+        "what was decided, and what it replaced; what is finished or fixed; and what is still open or next. Write it "
+        "in the language that the user writes in. Put these labels at the start of your lines: GOAL:, FACTS:, "
+        "DECIDED:, DONE:, OPEN:. Last, if the user gave a lasting instruction, copy that sentence after RULE:."
+    )
+    return f"{request}\n{defused(guidance)}".strip()
 
 
 def chat_instruction(*, allowance: int, guidance: str, after_record: bool) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..core.messages import as_text, reasoning_of, text_of
 from ..core.quoting import SENTENCE_END
-from .prompts import NOTE_FORM, NOTE_LABELS
+from .prompts import NOTE_LABELS
 
 MAX_REPLY_CHARS = 40_000
 MAX_RULE_CHARS = 400
@@ -78,9 +78,10 @@ def _without_rules(text: str) -> tuple[str, list[str]]:
     for line in dict.fromkeys(line.strip() for line in text.splitlines()):
         labelled = LABELLED_LINE.match(line)
         label = labelled[1].upper() if labelled else label
-        if label and line and line not in NOTE_FORM:  # small models copy the form's own lines
-            claims += [labelled[2] if labelled else line] if label == "RULE" else []
-            lines += [] if label == "RULE" else [line]
+        if label == "RULE":
+            claims.append(labelled[2] if labelled else line)
+        elif label and line:  # what comes before the first label is chatter
+            lines.append(line)
     if not lines:
         raise NotNotesError("its reply was not a summary")
     return "\n".join(lines), claims

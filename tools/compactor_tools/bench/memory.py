@@ -12,7 +12,7 @@ from .workloads import FACT_DISTANCE, Conversation, Workload, chat_with_facts
 
 RECALL_FRAME = "<recalled_passages>"
 ANSWER_WINDOW = 4_096
-ANSWER_TOKENS = 60
+ANSWER_TOKENS = 50
 
 
 @dataclass(frozen=True)
