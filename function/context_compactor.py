@@ -21,6 +21,7 @@ import math
 import re
 import sqlite3
 import string
+import textwrap
 import threading
 import time
 import traceback
@@ -2276,10 +2277,14 @@ def tokens_by_part(scene: Scene, view: View) -> dict[str, int]:
     return dict(parts)
 
 
+def checkpoints_so_far(scene: Scene, view: View) -> list[Checkpoint]:
+    return [*scene.checkpoints, view.checkpoint] if view.is_new and view.checkpoint else scene.checkpoints
+
+
 def size_by_turn(scene: Scene, view: View) -> list[Point]:
     """The prompt at each turn, worked back from today's size through the compactions on record."""
     starts = scene.log.turn_starts
-    checkpoints = [*scene.checkpoints, *([view.checkpoint] if view.is_new and view.checkpoint else [])]
+    checkpoints = checkpoints_so_far(scene, view)
     points: list[Point] = []
     size = float(view.size)
     for turn in reversed(range(1, len(starts) + 1)):
@@ -2290,7 +2295,8 @@ def size_by_turn(scene: Scene, view: View) -> list[Point]:
                 points.append(Point(turn, round(size)))
         if turn == 1 or len(points) >= MAX_POINTS:
             break
-        size -= sum(scene.piece(Layout(), index).size for index in range(starts[turn - 2] + 1, starts[turn - 1] + 1))
+        added = scene.log.entries[starts[turn - 2] + 1 : starts[turn - 1] + 1]
+        size -= scene.measured_scale * sum(entry.tokens for entry in added)
         if size <= 0:  # older compactions are no longer on record
             break
     return points[::-1]
@@ -2368,6 +2374,8 @@ def _history(points: list[Point], budget: Budget) -> str:
 # The replies to /context, /pin and /compact, as Markdown.
 
 MAX_LISTED_COMPACTIONS = 6
+SUMMARY_COLUMNS = 88  # the page doesn't wrap lines in a code block
+OUR_OWN_LINE = re.compile(rf"</?(?:{'|'.join(FRAME_NAMES)})>|{re.escape(RECORD_LEAD)}|{re.escape(CARRY_ON)}")
 BOTH_ARE_ON = (
     "Open WebUI's built-in compaction is on too. It takes a bare `/compact`, and cuts the chat before this filter "
     "sees it. An admin should switch off Context Compaction in Admin Panel > Settings > Interface."
@@ -2452,8 +2460,7 @@ def _hidden_lines(scene: Scene, view: View) -> list[str]:
 
 
 def _compactions(scene: Scene, view: View) -> str:
-    checkpoints = [*scene.checkpoints, *([view.checkpoint] if view.is_new and view.checkpoint else [])]
-    compactions = [checkpoint for checkpoint in checkpoints if checkpoint.after < checkpoint.before]
+    compactions = [checkpoint for checkpoint in checkpoints_so_far(scene, view) if checkpoint.after < checkpoint.before]
     if not compactions:
         return "**Compactions:** none yet."
     whole = scene.size(Layout())
@@ -2477,7 +2484,8 @@ def _summary(scene: Scene, view: View) -> str:
         return ""
     is_partial = scene.settings.enable_llm_summary and gaps_in(scene.notes_in(layout), layout.cut)
     title = "**Summary**" + (" (a model has yet to write notes on some of these turns)" if is_partial else "")
-    return f"{title}\n\n{code_block(scene.record(layout))}"
+    lines = [line for line in scene.record(layout).splitlines() if not OUR_OWN_LINE.fullmatch(line)]
+    return f"{title}\n\n" + code_block("\n".join(textwrap.fill(line, SUMMARY_COLUMNS) for line in lines))
 
 
 # ---- core/rounds.py

@@ -57,7 +57,9 @@ def set_valve(page, title, value):
 
 
 def test_an_admin_pastes_the_file_and_enables_it_on_one_model(rig, open_page):
-    model, other = rig.model(), rig.model()
+    base = rig.model()
+    preset = f"{base.id}-preset"
+    rig.admin.describe_model(preset, base=base.id)
     uninstall(rig.admin)
     page = open_page(rig.admin, "/admin/functions/create")
     page.locator(".cm-content").click()
@@ -71,14 +73,15 @@ def test_an_admin_pastes_the_file_and_enables_it_on_one_model(rig, open_page):
     page.get_by_role("switch", name="Enabled").click()
     until(lambda: rig.admin.function(FUNCTION_ID)["is_active"])
 
-    page.goto(f"{rig.host.url}/workspace/models/edit?id={model.id}")
+    page.goto(f"{rig.host.url}/workspace/models/edit?id={preset}")
     page.get_by_role("button", name=re.compile("^Filters")).first.click()
     page.get_by_role("button", name="Context Compactor").first.click()
     page.get_by_role("button", name="Done").click()
     page.get_by_role("button", name="Save & Update").click()
-    until(lambda: FUNCTION_ID in (rig.admin.models()[model.id]["info"]["meta"].get("filterIds") or []))
-    rig.say(rig.chat(model, turns(30)), "Next")
-    assert rig.chat(other, turns(30)).send("Next").error
+    until(lambda: FUNCTION_ID in (rig.admin.models()[preset]["info"]["meta"].get("filterIds") or []))
+    chat = rig.chat(base, turns(30))
+    failed = chat.send("Next")
+    assert failed.error and not chat.regenerate(failed, models=[preset]).error
     until(lambda: len(rig.user.get("/api/v1/prompts/")) == 3)
 
 
@@ -115,7 +118,7 @@ def test_a_user_sets_a_valve_and_types_the_commands(rig, open_page):
     expect(page.get_by_text("Pinned. It stays in every request")).to_be_visible()
     type_command("/context", "/context show")
     expect(page.frame_locator("iframe").last.get_by_text("of 8,000 tokens")).to_be_visible()
-    page.locator("iframe").last.scroll_into_view_if_needed()
+    page.locator("iframe").last.evaluate("frame => frame.scrollIntoView({block: 'center'})")
     shoot(page, "context")
     type_command("/compact", "/compact now")
     expect(page.get_by_text("Your messages are unchanged")).to_be_visible()

@@ -116,6 +116,25 @@ def test_retrieval_is_asked_with_the_users_own_words_and_its_text_is_kept(rig):
     assert model.of_kind("task") and not any("61616" in task.text for task in model.of_kind("task"))
 
 
+def test_web_search_is_asked_with_the_users_own_words_and_its_results_fit(rig):
+    model = rig.model()
+    rig.provider.search_results = [{"link": "http://127.0.0.1/page", "title": "Page", "snippet": words(9_000)}]
+    web = rig.admin.get("/api/v1/retrieval/config")["web"]
+    engine = {"WEB_SEARCH_ENGINE": "external", "EXTERNAL_WEB_SEARCH_URL": f"{rig.provider.url}/search"}
+    as_is = dict.fromkeys(["BYPASS_WEB_SEARCH_WEB_LOADER", "BYPASS_WEB_SEARCH_EMBEDDING_AND_RETRIEVAL"], True)
+    rig.admin.post("/api/v1/retrieval/config/update", {"web": web | engine | as_is | {"ENABLE_WEB_SEARCH": True}})
+    try:
+        options = {"features": {"web_search": True}, "params": {"function_calling": "legacy"}}
+        chat = rig.chat(model, HISTORY, extras=options)
+        call = rig.say(chat, "Which broker port?")
+        tasks = len(model.of_kind("task"))
+        chat.send("/context")
+    finally:
+        rig.admin.post("/api/v1/retrieval/config/update", {"web": web})
+    assert "<source" in call.text and call.text.endswith("Which broker port?")
+    assert len(model.of_kind("task")) == tasks and not any("61616" in task.text for task in model.of_kind("task"))
+
+
 def test_a_tool_approval_resumes_and_fits(rig):
     model = rig.model()
     chat = rig.chat(model, HISTORY, with_files=True)

@@ -1,21 +1,25 @@
 """The replies to /context, /pin and /compact, as Markdown."""
 
 import re
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..core.notes import gaps_in
 from ..core.notices import MORE_ROOM
-from ..core.record import PINS_SHARE
+from ..core.quoting import FRAME_NAMES
+from ..core.record import CARRY_ON, PINS_SHARE, RECORD_LEAD
 from ..core.scene import Scene
 from ..core.state import Layout
 from ..core.tokens import ESTIMATE
 from ..core.view import View
 from ..core.windows import Window
-from .breakdown import size_by_turn, tokens_by_part
+from .breakdown import checkpoints_so_far, size_by_turn, tokens_by_part
 from .picture import context_picture
 
 MAX_LISTED_COMPACTIONS = 6
+SUMMARY_COLUMNS = 88  # the page doesn't wrap lines in a code block
+OUR_OWN_LINE = re.compile(rf"</?(?:{'|'.join(FRAME_NAMES)})>|{re.escape(RECORD_LEAD)}|{re.escape(CARRY_ON)}")
 BOTH_ARE_ON = (
     "Open WebUI's built-in compaction is on too. It takes a bare `/compact`, and cuts the chat before this filter "
     "sees it. An admin should switch off Context Compaction in Admin Panel > Settings > Interface."
@@ -100,8 +104,7 @@ def _hidden_lines(scene: Scene, view: View) -> list[str]:
 
 
 def _compactions(scene: Scene, view: View) -> str:
-    checkpoints = [*scene.checkpoints, *([view.checkpoint] if view.is_new and view.checkpoint else [])]
-    compactions = [checkpoint for checkpoint in checkpoints if checkpoint.after < checkpoint.before]
+    compactions = [checkpoint for checkpoint in checkpoints_so_far(scene, view) if checkpoint.after < checkpoint.before]
     if not compactions:
         return "**Compactions:** none yet."
     whole = scene.size(Layout())
@@ -125,4 +128,5 @@ def _summary(scene: Scene, view: View) -> str:
         return ""
     is_partial = scene.settings.enable_llm_summary and gaps_in(scene.notes_in(layout), layout.cut)
     title = "**Summary**" + (" (a model has yet to write notes on some of these turns)" if is_partial else "")
-    return f"{title}\n\n{code_block(scene.record(layout))}"
+    lines = [line for line in scene.record(layout).splitlines() if not OUR_OWN_LINE.fullmatch(line)]
+    return f"{title}\n\n" + code_block("\n".join(textwrap.fill(line, SUMMARY_COLUMNS) for line in lines))

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ..core.scene import Scene
-from ..core.state import Layout
+from ..core.state import Checkpoint
 from ..core.toolset import tool_tokens
 from ..core.view import View
 
@@ -39,10 +39,14 @@ def tokens_by_part(scene: Scene, view: View) -> dict[str, int]:
     return dict(parts)
 
 
+def checkpoints_so_far(scene: Scene, view: View) -> list[Checkpoint]:
+    return [*scene.checkpoints, view.checkpoint] if view.is_new and view.checkpoint else scene.checkpoints
+
+
 def size_by_turn(scene: Scene, view: View) -> list[Point]:
     """The prompt at each turn, worked back from today's size through the compactions on record."""
     starts = scene.log.turn_starts
-    checkpoints = [*scene.checkpoints, *([view.checkpoint] if view.is_new and view.checkpoint else [])]
+    checkpoints = checkpoints_so_far(scene, view)
     points: list[Point] = []
     size = float(view.size)
     for turn in reversed(range(1, len(starts) + 1)):
@@ -53,7 +57,8 @@ def size_by_turn(scene: Scene, view: View) -> list[Point]:
                 points.append(Point(turn, round(size)))
         if turn == 1 or len(points) >= MAX_POINTS:
             break
-        size -= sum(scene.piece(Layout(), index).size for index in range(starts[turn - 2] + 1, starts[turn - 1] + 1))
+        added = scene.log.entries[starts[turn - 2] + 1 : starts[turn - 1] + 1]
+        size -= scene.measured_scale * sum(entry.tokens for entry in added)
         if size <= 0:  # older compactions are no longer on record
             break
     return points[::-1]

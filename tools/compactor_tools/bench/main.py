@@ -79,7 +79,9 @@ def run_benchmarks(options: Options, console: Console) -> None:
                 _memory_row(name, contender, run(contender)) for name, run in tests.items() for contender in compactors
             )
             table(
-                "Recall", "test | contender | found | questions | needless passages | summary calls | first rule", rows
+                "Recall",
+                "test | contender | found | questions | needless: in the chat / off topic | summary calls | first rule",
+                rows,
             )
         if "overhead" in chosen:
             table("The filter's own cost", "measure | idle filter | Context Compactor | ratio", _overhead_rows(arena))
@@ -143,6 +145,7 @@ def _memory_tests(arena: Arena, options: Options, chosen: set[str]) -> dict[str,
 
 def _memory_row(name: str, contender: Contender, found: Recalled) -> list[object]:
     needless = f"{found.needless:.0%}" if contender is OURS else ""
+    needless += f" / {found.off_topic:.0%}" if needless and found.off_topic is not None else ""
     rule = {True: "word for word", False: "lost", None: ""}[found.has_rule]
     return [name, contender.name, f"{found.share:.1%}", found.asked, needless, found.summaries, rule]
 

@@ -6,6 +6,7 @@ from statistics import mean
 import httpx
 
 from ..facts import RULE, make_facts
+from ..page import Chat
 from ..scripted.model import Call, Say
 from .arena import Arena, Contender, Played
 from .workloads import FACT_DISTANCE, Conversation, Workload, chat_with_facts
@@ -13,6 +14,28 @@ from .workloads import FACT_DISTANCE, Conversation, Workload, chat_with_facts
 RECALL_FRAME = "<recalled_passages>"
 ANSWER_WINDOW = 4_096
 ANSWER_TOKENS = 50
+NEW_TOPICS = (
+    "What is the boiling point of ethanol?",
+    "Write a limerick about a tortoise.",
+    "How do vaccines train the immune system?",
+    "Which river runs through Vienna?",
+    "Explain recursion to a child.",
+    "Is a tomato a fruit?",
+    "How long should I boil an egg?",
+    "Draft a birthday message for a colleague.",
+    "What causes the tides?",
+    "Who composed the Goldberg Variations?",
+    "Perfect, cheers.",
+    "How do I remove a wine stain?",
+    "List the planets by size.",
+    "What does a mortgage broker do?",
+    "Teach me to count in Japanese.",
+    "Why do leaves change colour?",
+    "Compare cricket and baseball.",
+    "What is the square root of 1764?",
+    "Recommend a film for a rainy evening.",
+    "How does a heat pump work?",
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +46,8 @@ class Recalled:
     """The share of ordinary turns, after the first summary, that had passages added."""
     summaries: int
     has_rule: bool | None = None
+    off_topic: float | None = None
+    """The share of short messages on a new topic that had passages added."""
 
 
 def locomo_evidence(arena: Arena, contender: Contender, conversation: Conversation) -> Recalled:
@@ -32,7 +57,8 @@ def locomo_evidence(arena: Arena, contender: Contender, conversation: Conversati
     for question in conversation.questions:
         request, _ = arena.ask_aside(chat, question.text)
         shares.append(mean(not request.refusal and line in request.text for line in question.evidence))
-    return Recalled(mean(shares), len(shares), _needless(turns), len(model.of_kind("summary")))
+    summaries = len(model.of_kind("summary"))
+    return Recalled(mean(shares), len(shares), _needless(turns), summaries, off_topic=_off_topic(arena, chat))
 
 
 def exact_values(arena: Arena, contender: Contender, seed: int) -> Recalled:
@@ -46,7 +72,8 @@ def exact_values(arena: Arena, contender: Contender, seed: int) -> Recalled:
             request, _ = arena.ask_aside(chat, fact.request)
             found.append(not request.refusal and fact.mention in request.text)
     has_rule = RULE in turns[-1].requests[0].text and not turns[-1].error
-    return Recalled(mean(found), len(found), _needless(turns), len(model.of_kind("summary")), has_rule)
+    summaries = len(model.of_kind("summary"))
+    return Recalled(mean(found), len(found), _needless(turns), summaries, has_rule, _off_topic(arena, chat))
 
 
 def real_answers(arena: Arena, contender: Contender, seed: int, model_url: str) -> Recalled:
@@ -69,6 +96,10 @@ def real_answers(arena: Arena, contender: Contender, seed: int, model_url: str) 
     turns = [arena.play(chat, exchange) for exchange in exchanges]
     right = [fact.value.casefold() in arena.ask_aside(chat, fact.request)[1].casefold() for fact in facts]
     return Recalled(mean(right), len(right), _needless(turns), len(model.of_kind("summary")))
+
+
+def _off_topic(arena: Arena, chat: Chat) -> float:
+    return mean(RECALL_FRAME in arena.ask_aside(chat, text)[0].text for text in NEW_TOPICS)
 
 
 def _needless(turns: list[Played]) -> float:

@@ -119,7 +119,8 @@ class ScriptedModel:
             return self.script.popleft() if self.script else self.chat(call)
         if call.kind == "task":
             questions = ["What should I do next?", "Can you give an example?", "What could go wrong?"]
-            return Say(json.dumps({"title": "Scripted chat", "tags": ["General"], "follow_ups": questions}))
+            wanted = {"title": "Scripted chat", "tags": ["General"], "queries": ["web shop"], "follow_ups": questions}
+            return Say(json.dumps({key: value for key, value in wanted.items() if f'"{key}"' in call.text}))
         return Say("OK", finish_reason="length") if call.kind == "warm" else self.summarise(call)
 
 

@@ -1,4 +1,4 @@
-"""Serves scripted models on loopback, in OpenAI's and Ollama's wire formats, and files for a scripted tool."""
+"""Serves scripted models on loopback, in OpenAI's and Ollama's wire formats, with files and search results."""
 
 import contextlib
 import json
@@ -30,6 +30,7 @@ class Provider(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.models: dict[str, ScriptedModel] = {}
         self.files: dict[str, str] = {}
+        self.search_results: list[Json] = []
         self.busy: set[object] = set()
         self.last_active = 0.0
 
@@ -83,6 +84,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/file":
             return self._send(200, json.dumps(self.server.files.get(body["path"], "Error: no such file")))
+        if self.path == "/search":
+            return self._send(200, json.dumps(self.server.search_results))
         if self.path == "/api/show":
             return self._send(
                 200, json.dumps({"model_info": {"general.architecture": "x", "x.context_length": 131_072}})
