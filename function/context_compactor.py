@@ -3859,11 +3859,14 @@ class Summariser:
             room = min(self.quirks.room, self.window * 19 // 20 - size)
             return notes_from(await self.line.call(messages, max(self.sizes.allowance, room), chat_tools=tools))
 
+        had = self.quirks.room
         try:
             text, claims = await attempt()
         except CutOffError as error:
             room = self.sizes.allowance * RETRY_ROOM + THINKING_ROOM * error.was_thinking
-            self.quirks.room = max(self.quirks.room, room)
+            if room <= had:
+                raise
+            self.quirks.room = room
             text, claims = await attempt()
         log = self.scene.log
         if rules is None:

@@ -8,12 +8,13 @@ import httpx
 from ..facts import RULE, make_facts
 from ..page import Chat
 from ..scripted.model import Call, Say
-from .arena import Arena, Contender, Played
+from .arena import QUIET_SECONDS, Arena, Contender, Played
 from .workloads import FACT_DISTANCE, Conversation, Workload, chat_with_facts
 
 RECALL_FRAME = "<recalled_passages>"
 ANSWER_WINDOW = 4_096
-ANSWER_TOKENS = 50
+ANSWER_TOKENS = 40
+ANSWER_PROMPT = {"role": "system", "content": "Answer in one short sentence."}
 NEW_TOPICS = (
     "What is the boiling point of ethanol?",
     "Write a limerick about a tortoise.",
@@ -83,7 +84,7 @@ def real_answers(arena: Arena, contender: Contender, seed: int, model_url: str) 
 
     def ask_real_model(call: Call) -> Say:
         limit = ANSWER_TOKENS if call.kind == "chat" else call.body.get("max_tokens")
-        body = {"model": real_id, "messages": call.body["messages"], "max_tokens": limit, "temperature": 0}
+        body = {"model": real_id, "messages": call.body["messages"], "max_tokens": limit, "temperature": 0.3, "seed": 1}
         response = real.post("/chat/completions", json=body)
         if response.is_error:
             return Say(error=(response.status_code, response.json()))
@@ -93,8 +94,12 @@ def real_answers(arena: Arena, contender: Contender, seed: int, model_url: str) 
     exchanges, facts = chat_with_facts(seed, tokens_out=70, distance=10), make_facts(seed)
     chat, model = arena.enter(contender, Workload("answers", "", ANSWER_WINDOW, exchanges))
     model.chat = model.summarise = ask_real_model
+    chat.extras["messages"] = [ANSWER_PROMPT]
     turns = [arena.play(chat, exchange) for exchange in exchanges]
-    right = [fact.value.casefold() in arena.ask_aside(chat, fact.request)[1].casefold() for fact in facts]
+    right = []
+    for fact in facts:
+        right.append(fact.value.casefold() in arena.ask_aside(chat, fact.request)[1].casefold())
+        arena.provider.wait_until_quiet(QUIET_SECONDS)
     return Recalled(mean(right), len(right), _needless(turns), len(model.of_kind("summary")))
 
 
