@@ -3,7 +3,7 @@ title: Context Compactor
 description: Long chats that fit the model's window and forget nothing, with /compact, /context and /pin.
 version: 0.1.0
 license: MIT
-required_open_webui_version: 0.12.4
+required_open_webui_version: 0.12.0
 """
 
 # Generated from function/compactor/ by `compactor build`. To read it from the top, start at `class Filter`.
@@ -4143,16 +4143,18 @@ async def _prepare_next_turn(turn: Turn) -> None:
 
     scene = await asyncio.to_thread(turn.scene_after, [*turn.history(), answer])
     view = await asyncio.to_thread(_foreseen, scene)
+    should_warm = turn.model.is_self_hosted if turn.settings.warm_cache is None else turn.settings.warm_cache
     if lacks_notes(turn, scene, view):
         try:
             await run_pass(turn, scene, view.layout.cut, in_background=True)
         except SummaryError:
-            return
+            if not should_warm:  # else the failed calls may have pushed the chat out of the cache
+                return
         scene = replace(scene, state=await turn.store.load())
         view = await asyncio.to_thread(_foreseen, scene)
     if view.is_new and view.checkpoint:
         await _commit(turn, view.checkpoint)
-        if turn.model.is_self_hosted if turn.settings.warm_cache is None else turn.settings.warm_cache:
+        if should_warm:
             messages = await asyncio.to_thread(scene.messages, view.layout)
             async with asyncio.timeout(turn.settings.summarizer_timeout):
                 await Line(turn, turn.model).call(messages, 1, chat_tools=scene.tools(view.layout))

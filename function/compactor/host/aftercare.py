@@ -81,16 +81,18 @@ async def _prepare_next_turn(turn: Turn) -> None:
 
     scene = await asyncio.to_thread(turn.scene_after, [*turn.history(), answer])
     view = await asyncio.to_thread(_foreseen, scene)
+    should_warm = turn.model.is_self_hosted if turn.settings.warm_cache is None else turn.settings.warm_cache
     if lacks_notes(turn, scene, view):
         try:
             await run_pass(turn, scene, view.layout.cut, in_background=True)
         except SummaryError:
-            return
+            if not should_warm:  # else the failed calls may have pushed the chat out of the cache
+                return
         scene = replace(scene, state=await turn.store.load())
         view = await asyncio.to_thread(_foreseen, scene)
     if view.is_new and view.checkpoint:
         await _commit(turn, view.checkpoint)
-        if turn.model.is_self_hosted if turn.settings.warm_cache is None else turn.settings.warm_cache:
+        if should_warm:
             messages = await asyncio.to_thread(scene.messages, view.layout)
             async with asyncio.timeout(turn.settings.summarizer_timeout):
                 await Line(turn, turn.model).call(messages, 1, chat_tools=scene.tools(view.layout))
