@@ -3,7 +3,7 @@ title: Context Compactor
 description: Long chats that fit the model's window and forget nothing, with /compact, /context and /pin.
 version: 0.1.0
 license: MIT
-required_open_webui_version: 0.12.0
+required_open_webui_version: 0.12.1
 """
 
 # Generated from function/compactor/ by `compactor build`. To read it from the top, start at `class Filter`.
@@ -2856,10 +2856,81 @@ def options_of(body: dict[str, Any]) -> dict[str, Any]:
     return options if isinstance(options, dict) else {}
 
 
+# ---- host/traffic.py
+# Keeps background model calls few, and out of the way of users' turns.
+
+MAX_BACKGROUND_CALLS = 16
+
+Result = TypeVar("Result")
+
+
+class Slot(NamedTuple):
+    """A runtime on which a background call would hold up or break a user's turn."""
+
+    runtime: str
+    hang_up_seconds: float
+    """How long it may take to notice that we have hung up on a call."""
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self._calls = asyncio.Semaphore(MAX_BACKGROUND_CALLS)
+        self._turns: Counter[Slot] = Counter()
+        self._queues: defaultdict[Slot, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._idle: defaultdict[Slot, asyncio.Event] = defaultdict(asyncio.Event)
+        self._running: dict[Slot, asyncio.Task[Any]] = {}
+        self._free_at: dict[Slot, float] = {}
+
+    async def begin_turn(self, slot: Slot) -> None:
+        self._turns[slot] += 1
+        self._idle[slot].clear()
+        if call := self._running.get(slot):
+            self._hang_up(slot, call)
+            await asyncio.wait([call])
+        await self._until_free(slot)
+
+    def end_turn(self, slot: Slot) -> None:
+        self._turns[slot] -= 1
+        if not self._turns[slot]:
+            self._idle[slot].set()
+
+    async def in_background(self, slot: Slot | None, make_call: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
+        if slot is None:
+            async with self._calls:
+                return await make_call()
+        async with self._queues[slot]:
+            while True:
+                await self._until_free(slot)
+                while self._turns[slot]:
+                    await self._idle[slot].wait()
+                call: asyncio.Task[Result] = asyncio.create_task(make_call())
+                self._running[slot] = call
+                try:
+                    await asyncio.wait([call])
+                finally:
+                    self._hang_up(slot, call)
+                    del self._running[slot]
+                with contextlib.suppress(asyncio.CancelledError):  # a turn came: try again after it
+                    return call.result()
+
+    def _hang_up(self, slot: Slot, call: asyncio.Task[Any]) -> None:
+        if call.cancel():
+            self._free_at[slot] = time.monotonic() + slot.hang_up_seconds
+
+    async def _until_free(self, slot: Slot) -> None:
+        await asyncio.sleep(max(0, self._free_at.get(slot, 0) - time.monotonic()))
+
+
+TRAFFIC = Traffic()
+
+
 # ---- host/models.py
 # Finds out what a model runs on, and the window that it was really given.
 
 PROBE_SECONDS = 2
+# llama-server looks for a hang-up once a second. A turn that comes sooner gets another slot, without the cached
+# prefix, and both prompts fail if they overflow the pool that the slots share. Ollama only queues the turn.
+HANG_UP_SECONDS = 1.2
 DETAILS_LIFETIME_SECONDS = 300
 ONE_SLOT_RUNTIMES = ("llama.cpp", "llamacpp", "lmstudio", "organization_owner", "llama-swap")
 BATCHING_RUNTIMES = ("vllm", "sglang")
@@ -2874,8 +2945,7 @@ class Model:
     base: Mapping[str, Any]
     """The provider's own listing. A workspace preset carries none of its fields."""
     is_self_hosted: bool = False
-    shared_slot: str | None = None
-    """Names the runtime, if it is one where a background call would hold up or break a user's turn."""
+    shared_slot: Slot | None = None
 
     @property
     def ids(self) -> tuple[str, str]:
@@ -2893,10 +2963,10 @@ async def describe_model(request: Request, listing: Mapping[str, Any]) -> Model:
     model_id = listing["id"]
     if base.get("owned_by") == "ollama":
         is_cloud = bool((base.get("ollama") or {}).get("remote_host")) or base["id"].endswith(("-cloud", ":cloud"))
-        return Model(model_id, base, not is_cloud, None if is_cloud else "ollama")
+        return Model(model_id, base, not is_cloud, None if is_cloud else Slot("ollama", 0))
     runtime = {base.get("provider"), (base.get("openai") or {}).get("owned_by")}
     if runtime.intersection(ONE_SLOT_RUNTIMES):
-        return Model(model_id, base, True, f"connection {base.get('urlIdx')}")
+        return Model(model_id, base, True, Slot(f"connection {base.get('urlIdx')}", HANG_UP_SECONDS))
     # Paid services run vLLM too, so its name alone proves nothing.
     if runtime.intersection(BATCHING_RUNTIMES) and "urlIdx" in base:
         is_local = base.get("connection_type") == "local" or _is_private(await connection_url(base["urlIdx"]))
@@ -2970,58 +3040,6 @@ def _is_private(url: str) -> bool:
         return not ipaddress.ip_address(host).is_global
     except ValueError:
         return "." not in host or host.endswith((".local", ".internal", ".lan", ".svc"))
-
-
-# ---- host/traffic.py
-# Keeps background model calls few, and out of the way of users' turns.
-
-MAX_BACKGROUND_CALLS = 16
-
-Result = TypeVar("Result")
-
-
-class Traffic:
-    """A slot is a runtime that serves one prompt well at a time. Without one, a call only counts towards the limit."""
-
-    def __init__(self) -> None:
-        self._calls = asyncio.Semaphore(MAX_BACKGROUND_CALLS)
-        self._turns: Counter[str] = Counter()
-        self._queues: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._idle: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
-        self._running: dict[str, asyncio.Task[Any]] = {}
-
-    async def begin_turn(self, slot: str) -> None:
-        self._turns[slot] += 1
-        self._idle[slot].clear()
-        if call := self._running.get(slot):
-            call.cancel()
-            await asyncio.wait([call])
-
-    def end_turn(self, slot: str) -> None:
-        self._turns[slot] -= 1
-        if not self._turns[slot]:
-            self._idle[slot].set()
-
-    async def in_background(self, slot: str | None, make_call: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
-        if slot is None:
-            async with self._calls:
-                return await make_call()
-        async with self._queues[slot]:
-            while True:
-                while self._turns[slot]:
-                    await self._idle[slot].wait()
-                call: asyncio.Task[Result] = asyncio.create_task(make_call())
-                self._running[slot] = call
-                try:
-                    await asyncio.wait([call])
-                finally:
-                    call.cancel()
-                    del self._running[slot]
-                with contextlib.suppress(asyncio.CancelledError):  # a turn came: try again after it
-                    return call.result()
-
-
-TRAFFIC = Traffic()
 
 
 # ---- recall/terms.py

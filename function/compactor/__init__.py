@@ -3,5 +3,5 @@ title: Context Compactor
 description: Long chats that fit the model's window and forget nothing, with /compact, /context and /pin.
 version: 0.1.0
 license: MIT
-required_open_webui_version: 0.12.0
+required_open_webui_version: 0.12.1
 """

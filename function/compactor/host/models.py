@@ -15,9 +15,13 @@ from starlette.requests import Request
 from ..core.cache import BoundedCache
 from ..core.windows import OLLAMA_GUESS, SMALLEST_WINDOW, Window, as_tokens, listed_window, window_by_name
 from ..settings.resolve import Settings
+from .traffic import Slot
 from .webui import Json, connection_url, ollama_loaded_models, ollama_model_details
 
 PROBE_SECONDS = 2
+# llama-server looks for a hang-up once a second. A turn that comes sooner gets another slot, without the cached
+# prefix, and both prompts fail if they overflow the pool that the slots share. Ollama only queues the turn.
+HANG_UP_SECONDS = 1.2
 DETAILS_LIFETIME_SECONDS = 300
 ONE_SLOT_RUNTIMES = ("llama.cpp", "llamacpp", "lmstudio", "organization_owner", "llama-swap")
 BATCHING_RUNTIMES = ("vllm", "sglang")
@@ -32,8 +36,7 @@ class Model:
     base: Mapping[str, Any]
     """The provider's own listing. A workspace preset carries none of its fields."""
     is_self_hosted: bool = False
-    shared_slot: str | None = None
-    """Names the runtime, if it is one where a background call would hold up or break a user's turn."""
+    shared_slot: Slot | None = None
 
     @property
     def ids(self) -> tuple[str, str]:
@@ -51,10 +54,10 @@ async def describe_model(request: Request, listing: Mapping[str, Any]) -> Model:
     model_id = listing["id"]
     if base.get("owned_by") == "ollama":
         is_cloud = bool((base.get("ollama") or {}).get("remote_host")) or base["id"].endswith(("-cloud", ":cloud"))
-        return Model(model_id, base, not is_cloud, None if is_cloud else "ollama")
+        return Model(model_id, base, not is_cloud, None if is_cloud else Slot("ollama", 0))
     runtime = {base.get("provider"), (base.get("openai") or {}).get("owned_by")}
     if runtime.intersection(ONE_SLOT_RUNTIMES):
-        return Model(model_id, base, True, f"connection {base.get('urlIdx')}")
+        return Model(model_id, base, True, Slot(f"connection {base.get('urlIdx')}", HANG_UP_SECONDS))
     # Paid services run vLLM too, so its name alone proves nothing.
     if runtime.intersection(BATCHING_RUNTIMES) and "urlIdx" in base:
         is_local = base.get("connection_type") == "local" or _is_private(await connection_url(base["urlIdx"]))
