@@ -2860,68 +2860,80 @@ def options_of(body: dict[str, Any]) -> dict[str, Any]:
 # Keeps background model calls few, and out of the way of users' turns.
 
 MAX_BACKGROUND_CALLS = 16
+FIRST_PATIENCE_SECONDS = 2
+LONGEST_PATIENCE_SECONDS = 240
 
 Result = TypeVar("Result")
 
 
-class Slot(NamedTuple):
+class Slot:
     """A runtime on which a background call would hold up or break a user's turn."""
 
-    runtime: str
-    hang_up_seconds: float
-    """How long it may take to notice that we have hung up on a call."""
+    def __init__(self, hang_up_seconds: float) -> None:
+        self._hang_up_seconds = hang_up_seconds  # how long it may take to notice that we have hung up
+        self._queue = asyncio.Lock()
+        self._idle = asyncio.Event()
+        self._turns = 0
+        self._running: asyncio.Task[Any] | None = None
+        self._free_at = self._last_turn_at = self._patience = 0.0
 
-
-class Traffic:
-    def __init__(self) -> None:
-        self._calls = asyncio.Semaphore(MAX_BACKGROUND_CALLS)
-        self._turns: Counter[Slot] = Counter()
-        self._queues: defaultdict[Slot, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._idle: defaultdict[Slot, asyncio.Event] = defaultdict(asyncio.Event)
-        self._running: dict[Slot, asyncio.Task[Any]] = {}
-        self._free_at: dict[Slot, float] = {}
-
-    async def begin_turn(self, slot: Slot) -> None:
-        self._turns[slot] += 1
-        self._idle[slot].clear()
-        if call := self._running.get(slot):
-            self._hang_up(slot, call)
+    async def begin_turn(self) -> None:
+        self._turns += 1
+        self._idle.clear()
+        if call := self._running:
+            self._hang_up(call)
             await asyncio.wait([call])
-        await self._until_free(slot)
+        await asyncio.sleep(max(0, self._free_at - time.monotonic()))
 
-    def end_turn(self, slot: Slot) -> None:
-        self._turns[slot] -= 1
-        if not self._turns[slot]:
-            self._idle[slot].set()
+    def end_turn(self) -> None:
+        self._turns -= 1
+        self._last_turn_at = time.monotonic()
+        if not self._turns:
+            self._idle.set()
 
-    async def in_background(self, slot: Slot | None, make_call: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
-        if slot is None:
-            async with self._calls:
-                return await make_call()
-        async with self._queues[slot]:
+    async def between_turns(self, make_call: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
+        async with self._queue:
             while True:
-                await self._until_free(slot)
-                while self._turns[slot]:
-                    await self._idle[slot].wait()
+                await self._until_quiet()
                 call: asyncio.Task[Result] = asyncio.create_task(make_call())
-                self._running[slot] = call
+                self._running = call
                 try:
                     await asyncio.wait([call])
                 finally:
-                    self._hang_up(slot, call)
-                    del self._running[slot]
+                    self._hang_up(call)
+                    self._running = None
                 with contextlib.suppress(asyncio.CancelledError):  # a turn came: try again after it
-                    return call.result()
+                    result = call.result()
+                    self._patience = 0
+                    return result
 
-    def _hang_up(self, slot: Slot, call: asyncio.Task[Any]) -> None:
-        if call.cancel():
-            self._free_at[slot] = time.monotonic() + slot.hang_up_seconds
+    def _hang_up(self, call: asyncio.Task[Any]) -> None:
+        if not call.cancelling() and call.cancel():
+            self._free_at = time.monotonic() + self._hang_up_seconds
+            # A broken-off call still costs the turn some cache, so the next one waits for a longer lull.
+            self._patience = min(max(FIRST_PATIENCE_SECONDS, self._patience * 3), LONGEST_PATIENCE_SECONDS)
 
-    async def _until_free(self, slot: Slot) -> None:
-        await asyncio.sleep(max(0, self._free_at.get(slot, 0) - time.monotonic()))
+    async def _until_quiet(self) -> None:
+        while True:
+            left = max(self._free_at, self._last_turn_at + self._patience) - time.monotonic()
+            if not self._turns and left <= 0:
+                return
+            await (self._idle.wait() if self._turns else asyncio.sleep(left))
 
 
-TRAFFIC = Traffic()
+_slots: dict[str, Slot] = {}
+_background_calls = asyncio.Semaphore(MAX_BACKGROUND_CALLS)
+
+
+def slot_of(runtime: str, hang_up_seconds: float) -> Slot:
+    return _slots.setdefault(runtime, Slot(hang_up_seconds))
+
+
+async def call_in_background(slot: Slot | None, make_call: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
+    if slot:
+        return await slot.between_turns(make_call)
+    async with _background_calls:
+        return await make_call()
 
 
 # ---- host/models.py
@@ -2963,10 +2975,10 @@ async def describe_model(request: Request, listing: Mapping[str, Any]) -> Model:
     model_id = listing["id"]
     if base.get("owned_by") == "ollama":
         is_cloud = bool((base.get("ollama") or {}).get("remote_host")) or base["id"].endswith(("-cloud", ":cloud"))
-        return Model(model_id, base, not is_cloud, None if is_cloud else Slot("ollama", 0))
+        return Model(model_id, base, not is_cloud, None if is_cloud else slot_of("ollama", 0))
     runtime = {base.get("provider"), (base.get("openai") or {}).get("owned_by")}
     if runtime.intersection(ONE_SLOT_RUNTIMES):
-        return Model(model_id, base, True, Slot(f"connection {base.get('urlIdx')}", HANG_UP_SECONDS))
+        return Model(model_id, base, True, slot_of(f"connection {base.get('urlIdx')}", HANG_UP_SECONDS))
     # Paid services run vLLM too, so its name alone proves nothing.
     if runtime.intersection(BATCHING_RUNTIMES) and "urlIdx" in base:
         is_local = base.get("connection_type") == "local" or _is_private(await connection_url(base["urlIdx"]))
@@ -3716,7 +3728,7 @@ class Line:
             body = with_tools(self._body([{**message} for message in messages], max_tokens), chat_tools or [])
             return await complete(caller.request, caller.user, body, with_model_prompt=chat_tools is not None)
 
-        return await (TRAFFIC.in_background(self.model.shared_slot, attempt) if self.in_background else attempt())
+        return await (call_in_background(self.model.shared_slot, attempt) if self.in_background else attempt())
 
     def _body(self, messages: list[Message], max_tokens: int) -> Json:
         chat = self.turn.first_body if self.model is self.turn.model else {}
@@ -4260,8 +4272,8 @@ async def _begin_turn(caller: Caller, body: Json) -> Turn:
         await asyncio.wait([learning], timeout=LEARNING_WAIT_SECONDS)
     turn = _turns(caller.request)[id(caller.metadata)] = await Turn.begin(caller, store, body)
     if slot := turn.model.shared_slot:
-        _when_turn_ends(lambda: TRAFFIC.end_turn(slot))
-        await TRAFFIC.begin_turn(slot)
+        _when_turn_ends(slot.end_turn)
+        await slot.begin_turn()
     return turn
 
 

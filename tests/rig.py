@@ -84,7 +84,7 @@ class Rig:
         for number in numbers:
             self.provider.models[chat.model].script.append(Say(answer(number, tokens)))
             calls.append(self.say(chat, question(number)))
-            self.pause(0.1)
+            self.pause(0.25)
         return calls
 
     def read_files(self, model, *contents):

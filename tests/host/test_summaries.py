@@ -16,7 +16,10 @@ def uncached(call):
 
 def test_the_summary_is_ready_and_the_prompt_warm_before_the_turn_that_needs_them(rig):
     model = rig.model(listing=LLAMA_CPP, has_one_slot=True)
-    calls = rig.talk(rig.chat(model, turns(12)), range(13, 34))
+    chat, calls = rig.chat(model, turns(12)), []
+    for number in range(13, 38):
+        calls += rig.talk(chat, [number])
+        until(lambda: len(model.of_kind("warm")) == len(model.of_kind("summary")))
     compacted = [call for call in calls if "<chat_record>" in call.text]
     assert compacted and all("<model_notes>" in call.text for call in compacted)
     assert all(uncached(call) < 200 for call in calls[1:] + model.of_kind("summary"))

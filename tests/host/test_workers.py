@@ -1,63 +1,18 @@
 """Two workers on real PostgreSQL and Redis, which is how Open WebUI outgrows one machine."""
 
-import contextlib
-import glob
-import os
-import shutil
-import signal
-import subprocess
-import tempfile
 import time
-from pathlib import Path
 
 import pytest
 
 from chats import turns
 from compactor_tools.api import Api
-from compactor_tools.launcher import Host, free_port
+from compactor_tools.databases import HAS_DATABASES, MISSING_DATABASES, databases
+from compactor_tools.launcher import Host
 from compactor_tools.page import Chat, Tab
 from compactor_tools.scripted.model import stand_in_summary
 from rig import Rig, state_of, until
 
-# Debian keeps PostgreSQL's server programs off the PATH.
-INITDB = shutil.which("initdb", path=os.pathsep.join([*glob.glob("/usr/lib/postgresql/*/bin"), os.environ["PATH"]]))
-pytestmark = pytest.mark.skipif(
-    not (INITDB and shutil.which("redis-server")),
-    reason="needs PostgreSQL and Redis: `apt install postgresql redis-server`, or the same from conda-forge",
-)
-
-
-@contextlib.contextmanager
-def serving(command, ready, **options):
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options) as process:
-        try:
-            until(lambda: subprocess.run(ready, capture_output=True).returncode == 0)
-            yield
-        finally:
-            process.send_signal(signal.SIGINT)  # PostgreSQL's fast shutdown
-
-
-@contextlib.contextmanager
-def databases():
-    programs, sql_port, redis_port = Path(INITDB).parent, str(free_port()), str(free_port())
-    with tempfile.TemporaryDirectory() as folder:
-        owner = {"user": "nobody"} if os.geteuid() == 0 else {}  # PostgreSQL refuses to run as root
-        if owner:
-            shutil.chown(folder, "nobody")
-        init = [INITDB, "-D", folder, "-U", "webui", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]
-        subprocess.run(init, check=True, capture_output=True, cwd=folder, **owner)
-        postgres = [programs / "postgres", "-D", folder, "-h", "127.0.0.1", "-p", sql_port, "-k", folder]
-        redis = ["redis-server", "--bind", "127.0.0.1", "--port", redis_port, "--save", ""]
-        with (
-            serving(postgres, [programs / "pg_isready", "-h", "127.0.0.1", "-p", sql_port], cwd=folder, **owner),
-            serving(redis, ["redis-cli", "-p", redis_port, "ping"], cwd=folder),
-        ):
-            yield {
-                "DATABASE_URL": f"postgresql://webui@127.0.0.1:{sql_port}/postgres",
-                "REDIS_URL": f"redis://127.0.0.1:{redis_port}/0",
-                "WEBSOCKET_MANAGER": "redis",
-                "WEBUI_SECRET_KEY": "shared by both workers, and long enough",
-            }
+pytestmark = pytest.mark.skipif(not HAS_DATABASES, reason=MISSING_DATABASES)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from ..core.messages import Message
 from ..core.reply_room import REPLY_LIMITS, options_of
 from ..core.toolset import Tool
 from .models import Model
-from .traffic import TRAFFIC
+from .traffic import call_in_background
 from .turn import Turn, with_tools
 from .webui import Json, complete
 
@@ -33,7 +33,7 @@ class Line:
             body = with_tools(self._body([{**message} for message in messages], max_tokens), chat_tools or [])
             return await complete(caller.request, caller.user, body, with_model_prompt=chat_tools is not None)
 
-        return await (TRAFFIC.in_background(self.model.shared_slot, attempt) if self.in_background else attempt())
+        return await (call_in_background(self.model.shared_slot, attempt) if self.in_background else attempt())
 
     def _body(self, messages: list[Message], max_tokens: int) -> Json:
         chat = self.turn.first_body if self.model is self.turn.model else {}

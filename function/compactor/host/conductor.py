@@ -18,7 +18,6 @@ from .jobs import JOBS
 from .models import reported_window
 from .passes import run_pass
 from .store import store_for
-from .traffic import TRAFFIC
 from .turn import Turn
 from .webui import Json
 
@@ -74,8 +73,8 @@ async def _begin_turn(caller: Caller, body: Json) -> Turn:
         await asyncio.wait([learning], timeout=LEARNING_WAIT_SECONDS)
     turn = _turns(caller.request)[id(caller.metadata)] = await Turn.begin(caller, store, body)
     if slot := turn.model.shared_slot:
-        _when_turn_ends(lambda: TRAFFIC.end_turn(slot))
-        await TRAFFIC.begin_turn(slot)
+        _when_turn_ends(slot.end_turn)
+        await slot.begin_turn()
     return turn
 
 

@@ -15,7 +15,7 @@ from starlette.requests import Request
 from ..core.cache import BoundedCache
 from ..core.windows import OLLAMA_GUESS, SMALLEST_WINDOW, Window, as_tokens, listed_window, window_by_name
 from ..settings.resolve import Settings
-from .traffic import Slot
+from .traffic import Slot, slot_of
 from .webui import Json, connection_url, ollama_loaded_models, ollama_model_details
 
 PROBE_SECONDS = 2
@@ -54,10 +54,10 @@ async def describe_model(request: Request, listing: Mapping[str, Any]) -> Model:
     model_id = listing["id"]
     if base.get("owned_by") == "ollama":
         is_cloud = bool((base.get("ollama") or {}).get("remote_host")) or base["id"].endswith(("-cloud", ":cloud"))
-        return Model(model_id, base, not is_cloud, None if is_cloud else Slot("ollama", 0))
+        return Model(model_id, base, not is_cloud, None if is_cloud else slot_of("ollama", 0))
     runtime = {base.get("provider"), (base.get("openai") or {}).get("owned_by")}
     if runtime.intersection(ONE_SLOT_RUNTIMES):
-        return Model(model_id, base, True, Slot(f"connection {base.get('urlIdx')}", HANG_UP_SECONDS))
+        return Model(model_id, base, True, slot_of(f"connection {base.get('urlIdx')}", HANG_UP_SECONDS))
     # Paid services run vLLM too, so its name alone proves nothing.
     if runtime.intersection(BATCHING_RUNTIMES) and "urlIdx" in base:
         is_local = base.get("connection_type") == "local" or _is_private(await connection_url(base["urlIdx"]))

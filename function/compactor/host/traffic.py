@@ -3,70 +3,81 @@
 import asyncio
 import contextlib
 import time
-from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 MAX_BACKGROUND_CALLS = 16
+FIRST_PATIENCE_SECONDS = 2
+LONGEST_PATIENCE_SECONDS = 240
 
 Result = TypeVar("Result")
 
 
-class Slot(NamedTuple):
+class Slot:
     """A runtime on which a background call would hold up or break a user's turn."""
 
-    runtime: str
-    hang_up_seconds: float
-    """How long it may take to notice that we have hung up on a call."""
+    def __init__(self, hang_up_seconds: float) -> None:
+        self._hang_up_seconds = hang_up_seconds  # how long it may take to notice that we have hung up
+        self._queue = asyncio.Lock()
+        self._idle = asyncio.Event()
+        self._turns = 0
+        self._running: asyncio.Task[Any] | None = None
+        self._free_at = self._last_turn_at = self._patience = 0.0
 
-
-class Traffic:
-    def __init__(self) -> None:
-        self._calls = asyncio.Semaphore(MAX_BACKGROUND_CALLS)
-        self._turns: Counter[Slot] = Counter()
-        self._queues: defaultdict[Slot, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._idle: defaultdict[Slot, asyncio.Event] = defaultdict(asyncio.Event)
-        self._running: dict[Slot, asyncio.Task[Any]] = {}
-        self._free_at: dict[Slot, float] = {}
-
-    async def begin_turn(self, slot: Slot) -> None:
-        self._turns[slot] += 1
-        self._idle[slot].clear()
-        if call := self._running.get(slot):
-            self._hang_up(slot, call)
+    async def begin_turn(self) -> None:
+        self._turns += 1
+        self._idle.clear()
+        if call := self._running:
+            self._hang_up(call)
             await asyncio.wait([call])
-        await self._until_free(slot)
+        await asyncio.sleep(max(0, self._free_at - time.monotonic()))
 
-    def end_turn(self, slot: Slot) -> None:
-        self._turns[slot] -= 1
-        if not self._turns[slot]:
-            self._idle[slot].set()
+    def end_turn(self) -> None:
+        self._turns -= 1
+        self._last_turn_at = time.monotonic()
+        if not self._turns:
+            self._idle.set()
 
-    async def in_background(self, slot: Slot | None, make_call: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
-        if slot is None:
-            async with self._calls:
-                return await make_call()
-        async with self._queues[slot]:
+    async def between_turns(self, make_call: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
+        async with self._queue:
             while True:
-                await self._until_free(slot)
-                while self._turns[slot]:
-                    await self._idle[slot].wait()
+                await self._until_quiet()
                 call: asyncio.Task[Result] = asyncio.create_task(make_call())
-                self._running[slot] = call
+                self._running = call
                 try:
                     await asyncio.wait([call])
                 finally:
-                    self._hang_up(slot, call)
-                    del self._running[slot]
+                    self._hang_up(call)
+                    self._running = None
                 with contextlib.suppress(asyncio.CancelledError):  # a turn came: try again after it
-                    return call.result()
+                    result = call.result()
+                    self._patience = 0
+                    return result
 
-    def _hang_up(self, slot: Slot, call: asyncio.Task[Any]) -> None:
-        if call.cancel():
-            self._free_at[slot] = time.monotonic() + slot.hang_up_seconds
+    def _hang_up(self, call: asyncio.Task[Any]) -> None:
+        if not call.cancelling() and call.cancel():
+            self._free_at = time.monotonic() + self._hang_up_seconds
+            # A broken-off call still costs the turn some cache, so the next one waits for a longer lull.
+            self._patience = min(max(FIRST_PATIENCE_SECONDS, self._patience * 3), LONGEST_PATIENCE_SECONDS)
 
-    async def _until_free(self, slot: Slot) -> None:
-        await asyncio.sleep(max(0, self._free_at.get(slot, 0) - time.monotonic()))
+    async def _until_quiet(self) -> None:
+        while True:
+            left = max(self._free_at, self._last_turn_at + self._patience) - time.monotonic()
+            if not self._turns and left <= 0:
+                return
+            await (self._idle.wait() if self._turns else asyncio.sleep(left))
 
 
-TRAFFIC = Traffic()
+_slots: dict[str, Slot] = {}
+_background_calls = asyncio.Semaphore(MAX_BACKGROUND_CALLS)
+
+
+def slot_of(runtime: str, hang_up_seconds: float) -> Slot:
+    return _slots.setdefault(runtime, Slot(hang_up_seconds))
+
+
+async def call_in_background(slot: Slot | None, make_call: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
+    if slot:
+        return await slot.between_turns(make_call)
+    async with _background_calls:
+        return await make_call()

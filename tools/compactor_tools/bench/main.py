@@ -1,5 +1,6 @@
 """Runs the chosen benchmarks, and prints each as a Markdown table."""
 
+import contextlib
 import re
 import tempfile
 from collections.abc import Callable, Iterable
@@ -11,13 +12,14 @@ from rich.console import Console
 
 from ..api import HostError
 from ..bundle import FUNCTION_ID, function_text
+from ..databases import databases
 from ..launcher import Host
 from ..page import Tab
 from ..scripted.server import Provider
 from .arena import Arena, Contender
 from .clock import Score, score
 from .memory import Recalled, exact_values, locomo_evidence, real_answers
-from .overhead import IDLE_FILTER, longest_pause, turn_seconds, under_load
+from .overhead import IDLE_FILTER, LOAD_SETTINGS, longest_pause, turn_seconds, under_load
 from .plot import draw
 from .workloads import Workload, read_locomo, workloads
 
@@ -51,7 +53,9 @@ def run_benchmarks(options: Options, console: Console) -> None:
         tempfile.TemporaryDirectory() as folder,
         Provider() as provider,
         progress.status("Starting Open WebUI") as status,
-        Host(Path(folder), openai_url=f"{provider.url}/v1") as host,
+        # SQLite can't take 200 chats at once, with or without a filter.
+        databases() if "load" in chosen else contextlib.nullcontext({}) as env,
+        Host(Path(folder), openai_url=f"{provider.url}/v1", env=env and env | LOAD_SETTINGS) as host,
         Tab(admin := host.sign_up()) as tab,
     ):
         provider.install_file_tool(admin)

@@ -56,6 +56,8 @@ class Filter:
         await watch["task"]
         return {**body, "longest_pause": watch["longest"]}
 """
+# One worker answers 200 turns slowly, and the host's own time limits must not be what fails them.
+LOAD_SETTINGS = {"DATABASE_POOL_SIZE": "40", "DATABASE_POOL_TIMEOUT": "600", "WEBSOCKET_SERVER_PING_TIMEOUT": "600"}
 LOAD_CHATS, LOAD_TURNS, LOAD_FAULT_RATE = 200, 10, 0.2
 
 
