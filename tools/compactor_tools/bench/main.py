@@ -53,9 +53,8 @@ def run_benchmarks(options: Options, console: Console) -> None:
         tempfile.TemporaryDirectory() as folder,
         Provider() as provider,
         progress.status("Starting Open WebUI") as status,
-        # SQLite can't take 200 chats at once, with or without a filter.
-        databases() if "load" in chosen else contextlib.nullcontext({}) as env,
-        Host(Path(folder), openai_url=f"{provider.url}/v1", env=env and env | LOAD_SETTINGS) as host,
+        contextlib.ExitStack() as services,
+        Host(Path(folder), openai_url=f"{provider.url}/v1", env=_environment(chosen, services)) as host,
         Tab(admin := host.sign_up()) as tab,
     ):
         provider.install_file_tool(admin)
@@ -98,6 +97,11 @@ def run_benchmarks(options: Options, console: Console) -> None:
             )
         if faults := re.findall(r"Context Compactor failed.*", host.log.read_text(errors="replace")):
             raise HostError(f"The filter logged {len(faults)} faults, so its figures are unsound: {faults[0]}")
+
+
+def _environment(chosen: set[str], services: contextlib.ExitStack) -> dict[str, str]:
+    """SQLite can't take 200 chats at once, with or without a filter."""
+    return services.enter_context(databases()) | LOAD_SETTINGS if "load" in chosen else {}
 
 
 def _chosen(options: Options) -> set[str]:
