@@ -17,7 +17,7 @@ from . import check as checking
 from . import install as installing
 from .api import HostError
 from .bundle import GENERATED, SOURCE, bundle, function_form, function_text
-from .launcher import require_host
+from .launcher import prepare_to_host
 from .page import Chat, Tab
 from .valve_docs import VALVE_DOCS, valve_docs
 
@@ -137,7 +137,7 @@ def demo(
 ) -> None:
     """Start a local Open WebUI with the filter on and a long sample chat."""
     with one_line_errors(), contextlib.suppress(KeyboardInterrupt):
-        require_host()
+        prepare_to_host()
         from .demo import STAND_IN, running_demo
 
         console.print("Starting Open WebUI…")
@@ -170,7 +170,7 @@ def bench(
 ) -> None:
     """Replay the same chats under no compaction, the built-in one, this filter and any others."""
     with one_line_errors():
-        require_host()
+        prepare_to_host()
         from .bench.main import Options, run_benchmarks
 
         run_benchmarks(Options(only or [], other_filter or [], locomo, tau_bench, model_url, seed, plot), console)

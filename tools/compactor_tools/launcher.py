@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -23,9 +24,10 @@ MISSING_HOST = (
 )
 
 
-def require_host() -> None:
+def prepare_to_host() -> None:
     if importlib.util.find_spec("open_webui") is None:
         raise HostError(MISSING_HOST)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a kill stops the host too, as Ctrl-C does
 
 
 def free_port() -> int:
