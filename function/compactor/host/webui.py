@@ -25,6 +25,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from ..core.messages import as_text
+from .cancelling import spares_the_database
 
 Json = dict[str, Any]
 Emitter = Callable[[Json], Awaitable[None]]
@@ -38,11 +39,13 @@ def is_saved_chat(chat_id: str) -> bool:
     return bool(is_saved_chat_id(chat_id))
 
 
+@spares_the_database
 async def read_chat_state(chat_id: str) -> Any:
     async with get_async_db() as session:
         return (await session.scalar(select(Chat.meta).filter_by(id=chat_id)) or {}).get(META_KEY)
 
 
+@spares_the_database
 async def change_chat_state(chat_id: str, change: Callable[[Any], Json]) -> None:
     """One transaction on the `meta` column alone, so the chat's text and its place in the sidebar stay put."""
     async with get_async_db() as session:
@@ -54,11 +57,13 @@ async def change_chat_state(chat_id: str, change: Callable[[Any], Json]) -> None
         await session.commit()
 
 
+@spares_the_database
 async def stored_error(chat_id: str, message_id: str) -> str:
     reply = await ChatMessages.get_message_by_id(f"{chat_id}-{message_id}")
     return as_text(reply.error) if reply else ""
 
 
+@spares_the_database
 async def store_reply(chat_id: str, message_id: str, reply: Json) -> None:
     if is_saved_chat(chat_id):
         await Chats.upsert_message_to_chat_by_id_and_message_id(chat_id, message_id, reply)
@@ -70,20 +75,24 @@ async def unsaved_emitter(metadata: Json) -> Emitter | None:
     return emitter
 
 
+@spares_the_database
 async def is_built_in_compaction_on() -> bool:
     return bool(await Config.get("chat.context_compaction.enable"))
 
 
+@spares_the_database
 async def connection_url(index: int) -> str:
     urls = await Config.get("openai.api_base_urls") or []
     return str(urls[index]) if index < len(urls) else ""
 
 
+@spares_the_database
 async def saved_params(model_id: str) -> Json:
     model = await Models.get_model_by_id(model_id)
     return dict(model.params.model_dump()) if model else {}
 
 
+@spares_the_database
 async def may_use_model(user: Json, model: Mapping[str, Any]) -> bool:
     if user.get("role") == "admin" or BYPASS_MODEL_ACCESS_CONTROL:
         return True
@@ -94,16 +103,19 @@ async def may_use_model(user: Json, model: Mapping[str, Any]) -> bool:
     return True
 
 
+@spares_the_database
 async def ollama_loaded_models(request: Request, user: Json) -> list[Json]:
     return list((await get_ollama_loaded_models(request, user=UserModel(**user)))["models"])
 
 
+@spares_the_database
 async def ollama_model_details(request: Request, user: Json, model_id: str) -> Json:
     # A user of a preset may have no access to its base model, and only the window is read from this.
     reader = UserModel(**{**user, "role": "admin"})
     return dict(await show_model_info(request, ModelNameForm(model=model_id), user=reader))
 
 
+@spares_the_database
 async def add_missing_prompt(function_id: str, *, command: str, name: str, content: str) -> None:
     if await Prompts.get_prompt_by_command(command) or await Prompts.get_prompt_by_command(f"/{command}"):
         return
@@ -112,6 +124,7 @@ async def add_missing_prompt(function_id: str, *, command: str, name: str, conte
     await Prompts.insert_new_prompt((await Functions.get_function_by_id(function_id)).user_id, form)
 
 
+@spares_the_database
 async def complete(request: Request, user: Json, body: Json, *, with_model_prompt: bool) -> Json:
     """One model call, past all filters. The answer is a completion or `{"error": ...}`, however it arrived."""
     # The host writes flags and metadata onto the request's state, so sharing it would race the chat's own call.

@@ -1,5 +1,6 @@
 """The filter's own cost in real time and memory, beside a filter whose hooks do nothing."""
 
+import copy
 import random
 import threading
 import time
@@ -9,6 +10,7 @@ from statistics import median
 
 import psutil
 
+from ..api import Api
 from ..page import Chat, Tab
 from ..sample import as_messages, work_chat
 from ..scripted.model import Call, Say, stand_in_summary
@@ -111,7 +113,9 @@ def under_load(arena: Arena, contender: Contender, host_pid: int) -> Iterator[tu
     arena.admin.models()
     failed = 0
     with Tab(arena.admin) as tab, ThreadPoolExecutor(LOAD_CHATS) as pool:
-        chats = [Chat(tab, first.model) for _ in range(LOAD_CHATS)]
+        chats = [Chat(copy.copy(tab), first.model) for _ in range(LOAD_CHATS)]
+        for chat in chats:  # one socket, but an HTTP client each: httpx's pool fails under this many threads
+            chat.tab.api = Api(tab.api.url, tab.api.token)
         for turn in range(LOAD_TURNS):
             questions = [exchange.question for exchange in exchanges[turn::LOAD_TURNS]]
             failed += sum(bool(reply.error) for reply in pool.map(Chat.send, chats, questions))
