@@ -27,16 +27,22 @@ def workers(provider, tmp_path_factory):
         assert "Context Compactor failed" not in one.log.read_text() + two.log.read_text()
 
 
+def summary_under_way(rig, gate):
+    """A chat whose summary the first worker has begun, and can't finish until the gate opens."""
+    model = rig.model(summarise=lambda call: gate.wait() and stand_in_summary(call))
+    chat = rig.chat(model, turns(20))
+    rig.say(chat, "One")
+    until(lambda: model.of_kind("summary"))
+    return model, chat
+
+
 def on(tab, chat):
     return Chat(tab, chat.model, chat.id, chat.leaf)
 
 
 def test_a_chat_is_summarised_once_and_a_note_from_one_worker_is_used_by_the_other(workers, gate):
     rig, second_tab = workers
-    model = rig.model(summarise=lambda call: gate.wait() and stand_in_summary(call))
-    chat = rig.chat(model, turns(20))
-    rig.say(chat, "One")
-    until(lambda: model.of_kind("summary"))
+    model, chat = summary_under_way(rig, gate)
     chat = on(second_tab, chat)
     rig.say(chat, "Two")
     time.sleep(0.5)  # the second worker's job would have begun by now
@@ -58,10 +64,7 @@ def test_compact_on_both_workers_at_once_is_done_once(workers):
 
 def test_a_worker_that_dies_holding_the_lock_does_not_stall_the_chat(workers, gate):
     rig, second_tab = workers
-    model = rig.model(summarise=lambda call: gate.wait() and stand_in_summary(call))
-    chat = rig.chat(model, turns(20))
-    rig.say(chat, "One")
-    until(lambda: model.of_kind("summary"))
+    _, chat = summary_under_way(rig, gate)
     rig.host.stop()
     gate.set()
     chat = on(second_tab, chat)
