@@ -1,6 +1,7 @@
 """A real Open WebUI with the generated file in it, an ordinary user, and the scripted provider."""
 
 import itertools
+import json
 import time
 
 from chats import answer, question
@@ -30,9 +31,8 @@ def state_of(chat):
 
 def api_call(api, model, messages, **body):
     """As an API caller: no chat, no socket, and the whole history in the request."""
-    response = api.http.post(
-        "/api/chat/completions", json={"model": model.id, "messages": messages, "stream": True, **body}
-    )
+    escaped = json.dumps({"model": model.id, "messages": messages, "stream": True, **body})  # lone surrogates too
+    response = api.http.post("/api/chat/completions", content=escaped, headers={"Content-Type": "application/json"})
     assert response.status_code == 200, response.text
     return model.of_kind("chat")[-1]
 

@@ -189,6 +189,17 @@ def test_odd_text_gets_through(rig):
     assert call.text.endswith("The end?")
 
 
+def test_a_lone_surrogate_is_summarised_recalled_and_sent_as_it_came(rig):
+    odd = "The broker \ud83d listens on port 61616."
+    model = rig.model(summarise=lambda call: Say("GOAL: Half an emoji \ud83d."))
+    history = [user(f"/pin {odd}"), assistant("Pinned."), *turns(2), user(f"{odd} Really."), *turns(30, start=3)[1:]]
+    api_call(rig.user, model, [*history, user("Next")])
+    call = until(
+        lambda: "Half an" in (sent := api_call(rig.user, model, [*history, user("Which broker port?")])).text and sent
+    )
+    assert f"<pinned_by_user>\n{odd}" in call.text and f"[user #5] {odd}" in call.text
+
+
 def test_a_filter_on_one_model_leaves_the_others_alone(rig):
     attached, other = rig.model(entry={"meta": {"filterIds": [FUNCTION_ID]}}), rig.model()
     rig.admin.switch_function(FUNCTION_ID, is_active=True, is_global=False)

@@ -1,6 +1,7 @@
 """Living with the host's other features: pipes, arenas, retrieval, approvals, channels and other filters."""
 
 import contextlib
+import sqlite3
 from uuid import uuid4
 
 import httpx
@@ -193,3 +194,40 @@ def test_a_direct_connection_is_summarised_within_the_turn(rig):
         rig.tab.socket.on("events", receive)
     assert "Made in the browser." in call.text
     assert call.reply.data("status")[-1]["done"]
+
+
+@pytest.fixture
+def knowledge(rig):
+    """A collection of one handbook, larger than the window, which the host reads without an embedding model."""
+    bypass = {"BYPASS_EMBEDDING_AND_RETRIEVAL": True}
+    with configured(rig, "/api/v1/retrieval/config", "/api/v1/retrieval/config/update", **bypass):
+        form = {"name": "Handbook", "description": "", "access_grants": EVERYONE}
+        collection = rig.admin.post("/api/v1/knowledge/create", form)
+        upload = {"file": ("handbook.txt", f"The canteen closes at three. {words(12_000)}", "text/plain")}
+        file = rig.admin.http.post("/api/v1/files/", params={"process_in_background": False}, files=upload).json()
+        with sqlite3.connect(rig.host.folder / "webui.db") as db:  # the API for this needs a vector database
+            db.execute(
+                "INSERT INTO knowledge_file (id, knowledge_id, file_id, user_id, created_at, updated_at) "
+                "VALUES (?, ?, ?, ?, 0, 0)",
+                (uuid4().hex, collection["id"], file["id"], file["user_id"]),
+            )
+        yield {"type": "collection", "id": collection["id"], "name": "Handbook", "file_id": file["id"]}
+
+
+def test_a_models_knowledge_is_cut_to_fit_and_never_summarised(rig, knowledge):
+    model = rig.model(entry={"meta": {"knowledge": [knowledge]}})
+    chat = rig.chat(model, HISTORY, extras={"params": {"function_calling": "legacy"}})
+    for text in ("When does the canteen close?", "And on Fridays?"):
+        call = rig.say(chat, text)
+        assert "The canteen closes at three." in call.text and call.text.endswith(text)
+        rig.pause()
+    assert model.of_kind("summary") and not any("canteen closes" in call.text for call in model.of_kind("summary"))
+
+
+def test_knowledge_that_the_model_opens_with_a_tool_fits_with_its_citation(rig, knowledge):
+    model = rig.model(built_in_tools=True, entry={"meta": {"knowledge": [knowledge]}})
+    reads = Say(calls=[("view_knowledge_file", {"file_id": knowledge["file_id"]})])
+    model.script.extend([reads, reads, Say("At three.")])
+    call = rig.say(rig.chat(model, HISTORY), "When does the canteen close?")
+    assert "The canteen closes at three." in call.text and "<source" in call.text
+    assert call.text.count("<chat_record>") == 1 and call.reply.text == "At three."
