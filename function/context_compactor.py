@@ -636,7 +636,7 @@ class Log:
         return self.entries[index].opens_turn or self.entries[index].role == "assistant"
 
     def extended(
-        self, messages: Iterable[Message], counter: TokenCounter, *, typed: tuple[int, str] = (-1, "")
+        self, messages: Iterable[Message], counter: TokenCounter, *, typed: tuple[int, str] | None = None
     ) -> "Log":
         """`typed` is the position and own text of a question that the host has wrapped in retrieved text."""
         entries, orders = list(self.entries), list(self.orders)
@@ -644,7 +644,7 @@ class Log:
         tools: dict[str, str] = {}
         in_command_turn = False
         for position, message in enumerate(messages):
-            text = typed[1] if position == typed[0] else text_of(message)
+            text = typed[1] if typed and position == typed[0] else text_of(message)
             if opens_turn := is_from_user(message):
                 command = parse_command(text)
                 in_command_turn = command is not None
@@ -1253,6 +1253,9 @@ class Budget:
         """No request goes past this, whatever the valves say."""
         return self.window - self.reply - self.margin
 
+    def reply_room(self, request: int) -> int:
+        return self.window - self.margin - request
+
 
 def make_budget(window: int, settings: Settings, log: Log, max_tokens: int | None) -> Budget:
     def within(amount: Amount | None, *, auto: int, most: int) -> int:
@@ -1262,9 +1265,9 @@ def make_budget(window: int, settings: Settings, log: Log, max_tokens: int | Non
     reply = within(settings.reserve_output, auto=max_tokens or min(window // 8, 16_000), most=window // 2)
     margin = within(settings.reserve_margin, auto=window * 3 // 100, most=window // 5)
     ceiling = window - reply - margin
-    recall = within(settings.recall_budget, auto=min(window // 8, max(1_024, window // 32), 4_000), most=ceiling // 4)
+    recall = within(settings.recall_budget, auto=min(window // 7, max(1_200, window // 32), 4_000), most=ceiling // 4)
     # Passages take what room there is, and near the trigger more of the chat is in the prompt anyway.
-    expected_growth = min(max(recall // 2, _largest_recent_turn(log)), ceiling // 6)
+    expected_growth = min(max(recall * 2 // 5, _largest_recent_turn(log)), ceiling // 6)
     growth = within(settings.reserve_growth, auto=expected_growth, most=ceiling // 2)
     trigger = within(settings.compact_at, auto=ceiling - growth, most=ceiling)
     notes = within(settings.summary_budget, auto=min(window // 8, 4_000, trigger // 5), most=ceiling // 3)
@@ -1471,6 +1474,12 @@ def cap_tools(
         is_shortened=True,
         withheld=tuple(name for name in map(tool_name, tools) if name not in kept),
     )
+
+
+def with_tools(body: dict[str, Any], tools: list[Tool]) -> dict[str, Any]:
+    """Providers refuse an empty list of tools, and a tool choice without one."""
+    rest = {key: value for key, value in body.items() if tools or key not in ("tools", "tool_choice")}
+    return {**rest, "tools": tools} if tools else rest
 
 
 def _with_short_descriptions(schema: Any) -> Any:
@@ -2122,7 +2131,7 @@ class Notice:
     text: str
 
 
-def notices_for(scene: Scene, view: View, attachments: Sequence[str]) -> Iterator[Notice]:
+def notices_for(scene: Scene, view: View, attachments: Sequence[str], max_tokens: int | None) -> Iterator[Notice]:
     """The most important comes last, because the page shows only the last status unfolded."""
     toolset, window = scene.toolset, scene.budget.window
     if toolset.is_shortened:
@@ -2136,22 +2145,32 @@ def notices_for(scene: Scene, view: View, attachments: Sequence[str]) -> Iterato
     if (checkpoint := view.checkpoint) and (change := _change(scene, view)):
         yield Notice(compaction_key(checkpoint), change)
     yield from _cuts(scene, view, attachments)
+    if max_tokens and max_tokens > scene.budget.reply_room(view.size):
+        text = f"max_tokens ({max_tokens:,}) leaves no room in a {window:,}-token window, so it was lowered."
+        yield Notice(f"max_tokens:{max_tokens}", text)
 
 
 def compaction_key(checkpoint: Checkpoint) -> str:
     return f"compacted:{checkpoint.model}:{checkpoint.anchor.address}"
 
 
+def compacted_turns(log: Log, layout: Layout) -> str:
+    return f"Compacted {counted(log.turns_before(layout.cut) - log.turns_before(layout.head), 'earlier turn')}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def _change(scene: Scene, view: View) -> str:
-    checkpoint, log = view.checkpoint, scene.log
+    checkpoint = view.checkpoint
     earlier = scene.checkpoints if view.is_new else scene.checkpoints[:-1]
     if checkpoint is None or checkpoint.after >= checkpoint.before:
         return ""
     was, now = earlier[-1].layout if earlier else Layout(), view.layout
     figures = f"{checkpoint.before:,} → {checkpoint.after:,} tokens"
     if now.cut > was.cut:
-        turns = log.turns_before(now.cut) - log.turns_before(now.head)
-        return f"Compacted {turns} earlier turn{'s' * (turns != 1)}: {figures}."
+        return f"{compacted_turns(scene.log, now)}: {figures}."
     if (now.masked, now.images, now.blobs) != (was.masked, was.images, was.blobs):
         return f"Masked older tool output, images or reasoning: {figures}."
     return ""
@@ -2316,16 +2335,13 @@ class Point:
 
 
 def tokens_by_part(scene: Scene, view: View) -> dict[str, int]:
-    parts: Counter[str] = Counter(dict.fromkeys(PART_NAMES, 0))
+    parts = dict.fromkeys(PART_NAMES, 0.0)
     schemas = tool_tokens(scene.tools(view.layout), scene.counter)
-    parts["Tool schemas"] = round(schemas * scene.measured_scale)
-    parts["System prompt"] = round((scene.overhead(view.layout) - schemas) * scene.measured_scale)
-    sizes: dict[str, float] = {}
+    parts["Tool schemas"] = schemas * scene.measured_scale
+    parts["System prompt"] = (scene.overhead(view.layout) - schemas) * scene.measured_scale
     for piece in scene.pieces(view.layout):
-        name = PART_OF_KIND.get(piece.kind, "Your messages")
-        sizes[name] = sizes.get(name, 0) + piece.size
-    parts.update({name: round(size) for name, size in sizes.items()})
-    return dict(parts)
+        parts[PART_OF_KIND.get(piece.kind, "Your messages")] += piece.size
+    return {name: round(size) for name, size in parts.items()}
 
 
 def checkpoints_so_far(scene: Scene, view: View) -> list[Checkpoint]:
@@ -2443,9 +2459,9 @@ def context_answer(scene: Scene, view: View, window: Window, warnings: Sequence[
     parts, budget = tokens_by_part(scene, view), scene.budget
     hint = " If that is wrong, an admin can set the `context_window` valve." if window.is_guess else ""
     trigger = f"{budget.window:,} - {budget.reply:,} reply - {budget.growth:,} growth - {budget.margin:,} margin"
-    counted = "calibrated by the provider's own count" if scene.measured else "estimated, on the high side"
+    accuracy = "calibrated by the provider's own count" if scene.measured else "estimated, on the high side"
     lines = [
-        f"- **In use:** {view.size:,} tokens, {counted}: "
+        f"- **In use:** {view.size:,} tokens, {accuracy}: "
         + ", ".join(f"{name.lower()} {tokens:,}" for name, tokens in parts.items() if tokens)
         + ".",
         f"- **Window:** {budget.window:,} tokens, from {window.source}.{hint}",
@@ -2471,9 +2487,8 @@ def pin_answer(scene: Scene, text: str) -> Answer:
 
 
 def compacted_answer(scene: Scene, view: View, before: int) -> Answer:
-    turns = scene.log.turns_before(view.layout.cut) - scene.log.turns_before(view.layout.head)
     return Answer(
-        f"Compacted {turns} earlier turn{'s' * (turns != 1)}: **{before:,} → {view.size:,} tokens**. "
+        f"{compacted_turns(scene.log, view.layout)}: **{before:,} → {view.size:,} tokens**. "
         "Your messages are unchanged. `/context` shows the summary; deleting the `/compact` message undoes it."
     )
 
@@ -2502,9 +2517,9 @@ def code_span(text: str) -> str:
 def _hidden_lines(scene: Scene, view: View) -> list[str]:
     layout, toolset = view.layout, scene.toolset
     masked = sum(map(scene.is_maskable, scene.log.entries[layout.cut : layout.masked]))
-    lines = [f"- **Masked:** {masked} tool result{'s' * (masked != 1)}."] if masked else []
+    lines = [f"- **Masked:** {counted(masked, 'tool result')}."] if masked else []
     if layout.clips:
-        lines.append(f"- **Cut to fit:** {len(layout.clips)} message{'s' * (len(layout.clips) != 1)}. {MORE_ROOM}")
+        lines.append(f"- **Cut to fit:** {counted(len(layout.clips), 'message')}. {MORE_ROOM}")
     if toolset.is_shortened:
         lines.append(f"- **Tools:** descriptions shortened, {len(toolset.withheld)} withheld. {MORE_ROOM}")
     return lines
@@ -3125,8 +3140,8 @@ FUNCTION_WORDS = frozenset(
     just ll m me might more most much my no not now of on once or our out over re s she should so some such t than
     that the their them then there these they this those to too up us ve very was we were what when where which while
     who whom whose why will with would you your
-    already earlier get give go good great hello hi let make need nice ok okay please really remind say see sound sounds
-    sure tell thank thanks use want well yeah yes""".split()  # noqa: SIM905
+    already continue earlier explain get give go good great hello help hi let longer make need next nice ok okay please
+    really remind say see shorter simply sound sounds suggest sure tell thank thanks use want well yeah yes""".split()  # noqa: SIM905
 )
 
 
@@ -3161,7 +3176,7 @@ def holds_exact_value(text: str) -> bool:
 
 def stem_prefix(term: str) -> str | None:
     """The start that a word's other inflections share, in languages that we have no stemmer for."""
-    return term[: min(6, max(4, len(term) - 2))] if len(term) >= 4 and term.isalpha() else None
+    return term[: max(4, (2 * len(term) + 2) // 3)] if len(term) >= 4 and term.isalpha() else None
 
 
 # ---- recall/index.py
@@ -3178,7 +3193,7 @@ class TermMatches:
     weight: float
     """How rare the term is: its inverse document frequency."""
     scores: dict[int, float]
-    """BM25, by passage."""
+    """By passage: the weight, and more where the term is repeated or the passage is short."""
 
 
 def searchable_text(entry: Entry) -> str:
@@ -3224,12 +3239,13 @@ class PassageIndex:
         for term, (query, count) in sorted(queries.items(), key=lambda item: item[1][1]):
             if (room := room - count) < 0:
                 break
+            weight = math.log(1 + (len(self.entry_of) - count + 0.5) / (max(count, 1) + 0.5))
             rows = self._db.execute("SELECT rowid, -bm25(passages) FROM passages WHERE passages MATCH ?", (query,))
-            found[term] = TermMatches(self.weight(count), dict(rows))
+            bm25 = dict(rows)
+            # FTS5 gives a very common term next to no weight, so its score only compares one term's passages.
+            usual = sum(bm25.values()) / max(1, count)
+            found[term] = TermMatches(weight, {at: weight * math.sqrt(score / usual) for at, score in bm25.items()})
         return found
-
-    def weight(self, count: int) -> float:
-        return math.log(1 + (len(self.entry_of) - count + 0.5) / (max(count, 1) + 0.5))
 
     def _query(self, term: str) -> tuple[str, int]:
         """A term holds only letters, digits and marks, so in quotes it is never FTS5 syntax."""
@@ -3313,10 +3329,11 @@ def referring_terms(
 
 QUERY_CHARS = 1_500
 MAX_QUERY_TERMS = 120
-NEIGHBOUR_SHARE = 0.4
+# What a term is worth to the passages around it, by distance. An answer follows its question, so later ones get more.
+SHARE_AT_DISTANCE = {-3: 0.2, -2: 0.3, -1: 0.4, 0: 1, 1: 0.6, 2: 0.45, 3: 0.3}
 VALUE_BONUS = 1.25  # of passages that match alike, the one with the number or path is likelier to be wanted
 WEAKEST_SHARE = 0.12  # of the best passage's score
-WEAKEST_BESIDE_VALUE = 0.4  # when the best one holds an exact value, little else is needed
+WEAKEST_BESIDE_VALUE = 0.6  # when the best one holds an exact value, little else is needed
 MAX_CANDIDATES = 80
 LEADING_HITS = 2  # these come with their neighbours and corrections
 MAX_VALUE_MENTIONS = 6
@@ -3350,18 +3367,15 @@ def recall_text(index: PassageIndex, scene: Scene, layout: Layout, tokens: int) 
 
 
 def ranked_passages(index: PassageIndex, log: Log, terms: Sequence[TermMatches], is_hidden: IsHidden) -> list[int]:
-    scores: dict[int, float] = defaultdict(float)
-    for term in terms:
-        for passage, score in term.scores.items():
-            scores[passage] += score
-    blended: dict[int, float] = defaultdict(float)
-    for passage in nlargest(MAX_CANDIDATES, filter(is_hidden, scores), key=scores.__getitem__):
-        blended[passage] += scores[passage] * (VALUE_BONUS if holds_exact_value(index.text(log, passage)) else 1)
-        for neighbour in _neighbours(index, passage, is_hidden):
-            blended[neighbour] += NEIGHBOUR_SHARE * scores[passage]
-    ranked = sorted(blended, key=lambda passage: (-blended[passage], -passage))
-    weakest = WEAKEST_BESIDE_VALUE if ranked and holds_exact_value(index.text(log, ranked[0])) else WEAKEST_SHARE
-    ranked = [passage for passage in ranked if blended[passage] >= weakest * blended[ranked[0]]]
+    scores = _scores_in_context(terms)
+    hidden = (passage for passage in scores if 0 <= passage < len(index.entry_of) and is_hidden(passage))
+    ranked = nlargest(MAX_CANDIDATES, hidden, key=lambda passage: (scores[passage], passage))
+    with_value = {passage for passage in ranked if holds_exact_value(index.text(log, passage))}
+    for passage in with_value:
+        scores[passage] *= VALUE_BONUS
+    ranked.sort(key=scores.__getitem__, reverse=True)
+    weakest = WEAKEST_BESIDE_VALUE if with_value.intersection(ranked[:1]) else WEAKEST_SHARE
+    ranked = [passage for passage in ranked if scores[passage] >= weakest * scores[ranked[0]]]
     leading = ranked[:LEADING_HITS]
     corrections = [later for hit in leading for later in _later_mentions(index, log, hit) if is_hidden(later)]
     neighbours = [neighbour for hit in leading for neighbour in _neighbours(index, hit, is_hidden)]
@@ -3389,6 +3403,20 @@ def quoted_passages(index: PassageIndex, scene: Scene, ranked: Iterable[int], to
             quoted = f"{quoted.rstrip()}\n… "
         quoted, speaker = quoted + texts[passage], at
     return quoted.strip()
+
+
+def _scores_in_context(terms: Sequence[TermMatches]) -> dict[int, float]:
+    """A term counts once for a passage, at its best nearby: a stretch with all the terms beats one that repeats one."""
+    scores: dict[int, float] = defaultdict(float)
+    for term in terms:
+        best: dict[int, float] = defaultdict(float)
+        for distance, share in SHARE_AT_DISTANCE.items():
+            for passage, score in term.scores.items():
+                if share * score > best[passage + distance]:
+                    best[passage + distance] = share * score
+        for passage, score in best.items():
+            scores[passage] += score
+    return scores
 
 
 def _neighbours(index: PassageIndex, passage: int, is_hidden: IsHidden) -> list[int]:
@@ -3451,6 +3479,9 @@ def _page_tokens(scene: Scene) -> int:
 # ---- host/choices.py
 # Resolves a caller's settings, and checks the one valve that only the host can judge: the summariser.
 
+_logged_problems: BoundedCache[bool] = BoundedCache(500)
+
+
 async def settings_for(caller: Caller, model: Model) -> Settings:
     settings = resolve_settings(caller.valves, caller.personal_valves, model.ids)
     admins_choice = resolve_settings(caller.valves, {}, model.ids).summarizer_model
@@ -3465,7 +3496,15 @@ async def settings_for(caller: Caller, model: Model) -> Settings:
         # One wording for both causes, so that nobody can probe for the ids of private models.
         cause = "no model that you may use has this id" if is_personal else "no model has this id"
         problems.append(Problem("summarizer_model", choice.id, cause, is_personal))
+    _log_once(problems)
     return replace(settings, summarizer_model=chosen, problems=tuple(problems))
+
+
+def _log_once(problems: list[Problem]) -> None:
+    for problem in problems:
+        if not _logged_problems.get(problem):
+            _logged_problems.put(problem, True)
+            logger.warning("Context Compactor: valve %s is ignored: %s", problem.valve, problem.cause)
 
 
 def _listing_of(caller: Caller, model_id: str) -> Json | None:
@@ -3592,7 +3631,6 @@ NEXT_MESSAGE = user_says(".")  # stands for the message that the user has yet to
 
 learned_limits: BoundedCache[Limit] = BoundedCache(5_000)
 """By user and model, so that one overflow teaches that user's other chats too."""
-_logged_problems: BoundedCache[bool] = BoundedCache(500)
 
 
 @dataclass
@@ -3635,8 +3673,7 @@ class Turn:
 
     async def send(self, body: Json) -> Json:
         """Stores what `look` chose, tells the user of it, and returns the request."""
-        body, notices = await asyncio.to_thread(self._rewrite, body)
-        notices = [notice for notice in notices if notice.key not in self.state.told and self.caller.has_page]
+        fitted, notices = await asyncio.to_thread(lambda: (self._fitted(body), self._notices(body)))
         checkpoint = self.view.checkpoint if self.view.is_new else None
 
         def change(state: State) -> State:
@@ -3650,12 +3687,11 @@ class Turn:
             await self.caller.say(notice.text)
         if self.caller.debug:
             logger.info("Context Compactor: %s tokens in %s, %s", self.view.size, self.scene.budget, self.view.layout)
-        return body
+        return fitted
 
     def scene_after(self, messages: Sequence[Message]) -> Scene:
         """What the next turn will start from, once the chat ends with `messages`. Blocks: call it in a thread."""
-        log = empty_log(SERVER_SECRET).extended([*messages, NEXT_MESSAGE], counter_for(self.model.ids, self.settings))
-        return self._scene(log, self.first_body)
+        return self._scene([*messages, NEXT_MESSAGE], self.first_body)
 
     def history(self) -> list[Message]:
         """The chat up to the latest request, as the next turn will see it: without this turn's retrieved text."""
@@ -3672,9 +3708,7 @@ class Turn:
         self.rounds.read(body["messages"])
         earlier, current = self.rounds.earlier, self.rounds.current
         typed = (len(earlier), self._own_text(current[0]) if current else "")
-        counter = counter_for(self.model.ids, self.settings)
-        scene = self._scene(empty_log(SERVER_SECRET).extended([*earlier, *current], counter, typed=typed), body)
-        scene = replace(scene, recalled=self.recalled or "")
+        scene = replace(self._scene([*earlier, *current], body, typed), recalled=self.recalled or "")
         view = make_view(scene)
         if self.recalled is None:
             self.recalled = recalled_for(self.store.key, scene, view)
@@ -3683,7 +3717,9 @@ class Turn:
                 view = replace(view, size=scene.size(view.layout))
         self.scene, self.view = scene, view
 
-    def _scene(self, log: Log, body: Json) -> Scene:
+    def _scene(self, history: list[Message], body: Json, typed: tuple[int, str] | None = None) -> Scene:
+        counter = counter_for(self.model.ids, self.settings)
+        log = empty_log(SERVER_SECRET).extended(history, counter, typed=typed)
         budget = make_budget(self.window.tokens, self.settings, log, reply_limit(self.first_body))
         hosts_tools = self.caller.metadata.get("tools") or {}
         tools: list[Tool] = [tool for tool in self.first_body.get("tools") or [] if tool_name(tool) != RECALL_TOOL_NAME]
@@ -3702,14 +3738,14 @@ class Turn:
             self.model.id,
             self.settings,
             budget,
-            counter_for(self.model.ids, self.settings),
+            counter,
             system=system,
             model_prompt=self._prompt_still_to_come(system),
             toolset=toolset,
             recall_tool={"type": "function", "function": RECALL_TOOL_SPEC} if offers_recall else None,
         )
 
-    def _rewrite(self, body: Json) -> tuple[Json, list[Notice]]:
+    def _fitted(self, body: Json) -> Json:
         scene, view = self.scene, self.view
         has_commands = len(scene.log) < len(self.rounds.earlier) + len(self.rounds.current)
         # The host's own history can have two user messages in a row; an API caller's is as they meant it.
@@ -3720,20 +3756,14 @@ class Turn:
             body = with_tools(body, scene.tools(view.layout))
         if scene.recall_tool:
             register_recall_tool(self.caller.metadata, self.store.key, lambda: self.scene)
+        return with_reply_limit(body, scene.budget.reply_room(view.size))
 
-        notices = list(notices_for(scene, view, self.caller.attachments)) if self.settings.show_status else []
-        room = scene.budget.window - scene.budget.margin - view.size
-        if (limit := reply_limit(body) or 0) > room:
-            body = with_reply_limit(body, room)
-            text = (
-                f"max_tokens ({limit:,}) leaves no room in a {scene.budget.window:,}-token window, so it was lowered."
-            )
-            notices += [Notice(f"max_tokens:{limit}", text)] if self.settings.show_status else []
-        for problem in self.settings.problems:
-            if not _logged_problems.get(problem):
-                _logged_problems.put(problem, True)
-                logger.warning("Context Compactor: valve %s is ignored: %s", problem.valve, problem.cause)
-        return body, [*notices, *(Notice(problem.key, str(problem)) for problem in self.problems_for_user())]
+    def _notices(self, body: Json) -> list[Notice]:
+        """Those that this chat has yet to be shown."""
+        about_request = notices_for(self.scene, self.view, self.caller.attachments, reply_limit(body))
+        about_valves = (Notice(problem.key, str(problem)) for problem in self.problems_for_user())
+        notices = [*(about_request if self.settings.show_status else ()), *about_valves]
+        return [notice for notice in notices if notice.key not in self.state.told and self.caller.has_page]
 
     def _own_text(self, question: Message) -> str:
         """The question without the text that the host retrieved for it, which the next turn won't have."""
@@ -3745,12 +3775,6 @@ class Turn:
         whole = as_text(self.caller.metadata.get("base_system_prompt"))
         present = text_of(system[0]) if system else ""
         return "" if whole in present else whole.removesuffix(present)
-
-
-def with_tools(body: Json, tools: list[Tool]) -> Json:
-    """Providers refuse an empty list of tools, and a tool choice without one."""
-    rest = {key: value for key, value in body.items() if tools or key not in ("tools", "tool_choice")}
-    return {**rest, "tools": tools} if tools else rest
 
 
 # ---- host/calls.py

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..core.notes import gaps_in
-from ..core.notices import MORE_ROOM
+from ..core.notices import MORE_ROOM, compacted_turns, counted
 from ..core.quoting import FRAME_NAMES
 from ..core.record import CARRY_ON, PINS_SHARE, RECORD_LEAD
 from ..core.scene import Scene
@@ -36,9 +36,9 @@ def context_answer(scene: Scene, view: View, window: Window, warnings: Sequence[
     parts, budget = tokens_by_part(scene, view), scene.budget
     hint = " If that is wrong, an admin can set the `context_window` valve." if window.is_guess else ""
     trigger = f"{budget.window:,} - {budget.reply:,} reply - {budget.growth:,} growth - {budget.margin:,} margin"
-    counted = "calibrated by the provider's own count" if scene.measured else "estimated, on the high side"
+    accuracy = "calibrated by the provider's own count" if scene.measured else "estimated, on the high side"
     lines = [
-        f"- **In use:** {view.size:,} tokens, {counted}: "
+        f"- **In use:** {view.size:,} tokens, {accuracy}: "
         + ", ".join(f"{name.lower()} {tokens:,}" for name, tokens in parts.items() if tokens)
         + ".",
         f"- **Window:** {budget.window:,} tokens, from {window.source}.{hint}",
@@ -64,9 +64,8 @@ def pin_answer(scene: Scene, text: str) -> Answer:
 
 
 def compacted_answer(scene: Scene, view: View, before: int) -> Answer:
-    turns = scene.log.turns_before(view.layout.cut) - scene.log.turns_before(view.layout.head)
     return Answer(
-        f"Compacted {turns} earlier turn{'s' * (turns != 1)}: **{before:,} → {view.size:,} tokens**. "
+        f"{compacted_turns(scene.log, view.layout)}: **{before:,} → {view.size:,} tokens**. "
         "Your messages are unchanged. `/context` shows the summary; deleting the `/compact` message undoes it."
     )
 
@@ -95,9 +94,9 @@ def code_span(text: str) -> str:
 def _hidden_lines(scene: Scene, view: View) -> list[str]:
     layout, toolset = view.layout, scene.toolset
     masked = sum(map(scene.is_maskable, scene.log.entries[layout.cut : layout.masked]))
-    lines = [f"- **Masked:** {masked} tool result{'s' * (masked != 1)}."] if masked else []
+    lines = [f"- **Masked:** {counted(masked, 'tool result')}."] if masked else []
     if layout.clips:
-        lines.append(f"- **Cut to fit:** {len(layout.clips)} message{'s' * (len(layout.clips) != 1)}. {MORE_ROOM}")
+        lines.append(f"- **Cut to fit:** {counted(len(layout.clips), 'message')}. {MORE_ROOM}")
     if toolset.is_shortened:
         lines.append(f"- **Tools:** descriptions shortened, {len(toolset.withheld)} withheld. {MORE_ROOM}")
     return lines

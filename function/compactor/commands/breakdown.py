@@ -1,6 +1,5 @@
 """The figures behind /context."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 from ..core.scene import Scene
@@ -27,16 +26,13 @@ class Point:
 
 
 def tokens_by_part(scene: Scene, view: View) -> dict[str, int]:
-    parts: Counter[str] = Counter(dict.fromkeys(PART_NAMES, 0))
+    parts = dict.fromkeys(PART_NAMES, 0.0)
     schemas = tool_tokens(scene.tools(view.layout), scene.counter)
-    parts["Tool schemas"] = round(schemas * scene.measured_scale)
-    parts["System prompt"] = round((scene.overhead(view.layout) - schemas) * scene.measured_scale)
-    sizes: dict[str, float] = {}
+    parts["Tool schemas"] = schemas * scene.measured_scale
+    parts["System prompt"] = (scene.overhead(view.layout) - schemas) * scene.measured_scale
     for piece in scene.pieces(view.layout):
-        name = PART_OF_KIND.get(piece.kind, "Your messages")
-        sizes[name] = sizes.get(name, 0) + piece.size
-    parts.update({name: round(size) for name, size in sizes.items()})
-    return dict(parts)
+        parts[PART_OF_KIND.get(piece.kind, "Your messages")] += piece.size
+    return {name: round(size) for name, size in parts.items()}
 
 
 def checkpoints_so_far(scene: Scene, view: View) -> list[Checkpoint]:

@@ -25,6 +25,9 @@ class Budget:
         """No request goes past this, whatever the valves say."""
         return self.window - self.reply - self.margin
 
+    def reply_room(self, request: int) -> int:
+        return self.window - self.margin - request
+
 
 def make_budget(window: int, settings: Settings, log: Log, max_tokens: int | None) -> Budget:
     def within(amount: Amount | None, *, auto: int, most: int) -> int:
@@ -34,9 +37,9 @@ def make_budget(window: int, settings: Settings, log: Log, max_tokens: int | Non
     reply = within(settings.reserve_output, auto=max_tokens or min(window // 8, 16_000), most=window // 2)
     margin = within(settings.reserve_margin, auto=window * 3 // 100, most=window // 5)
     ceiling = window - reply - margin
-    recall = within(settings.recall_budget, auto=min(window // 8, max(1_024, window // 32), 4_000), most=ceiling // 4)
+    recall = within(settings.recall_budget, auto=min(window // 7, max(1_200, window // 32), 4_000), most=ceiling // 4)
     # Passages take what room there is, and near the trigger more of the chat is in the prompt anyway.
-    expected_growth = min(max(recall // 2, _largest_recent_turn(log)), ceiling // 6)
+    expected_growth = min(max(recall * 2 // 5, _largest_recent_turn(log)), ceiling // 6)
     growth = within(settings.reserve_growth, auto=expected_growth, most=ceiling // 2)
     trigger = within(settings.compact_at, auto=ceiling - growth, most=ceiling)
     notes = within(settings.summary_budget, auto=min(window // 8, 4_000, trigger // 5), most=ceiling // 3)

@@ -97,7 +97,7 @@ class Log:
         return self.entries[index].opens_turn or self.entries[index].role == "assistant"
 
     def extended(
-        self, messages: Iterable[Message], counter: TokenCounter, *, typed: tuple[int, str] = (-1, "")
+        self, messages: Iterable[Message], counter: TokenCounter, *, typed: tuple[int, str] | None = None
     ) -> "Log":
         """`typed` is the position and own text of a question that the host has wrapped in retrieved text."""
         entries, orders = list(self.entries), list(self.orders)
@@ -105,7 +105,7 @@ class Log:
         tools: dict[str, str] = {}
         in_command_turn = False
         for position, message in enumerate(messages):
-            text = typed[1] if position == typed[0] else text_of(message)
+            text = typed[1] if typed and position == typed[0] else text_of(message)
             if opens_turn := is_from_user(message):
                 command = parse_command(text)
                 in_command_turn = command is not None

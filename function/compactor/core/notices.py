@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from .log import Log
 from .messages import media_of, text_of
 from .scene import Scene
 from .state import Checkpoint, Layout
@@ -18,7 +19,7 @@ class Notice:
     text: str
 
 
-def notices_for(scene: Scene, view: View, attachments: Sequence[str]) -> Iterator[Notice]:
+def notices_for(scene: Scene, view: View, attachments: Sequence[str], max_tokens: int | None) -> Iterator[Notice]:
     """The most important comes last, because the page shows only the last status unfolded."""
     toolset, window = scene.toolset, scene.budget.window
     if toolset.is_shortened:
@@ -32,22 +33,32 @@ def notices_for(scene: Scene, view: View, attachments: Sequence[str]) -> Iterato
     if (checkpoint := view.checkpoint) and (change := _change(scene, view)):
         yield Notice(compaction_key(checkpoint), change)
     yield from _cuts(scene, view, attachments)
+    if max_tokens and max_tokens > scene.budget.reply_room(view.size):
+        text = f"max_tokens ({max_tokens:,}) leaves no room in a {window:,}-token window, so it was lowered."
+        yield Notice(f"max_tokens:{max_tokens}", text)
 
 
 def compaction_key(checkpoint: Checkpoint) -> str:
     return f"compacted:{checkpoint.model}:{checkpoint.anchor.address}"
 
 
+def compacted_turns(log: Log, layout: Layout) -> str:
+    return f"Compacted {counted(log.turns_before(layout.cut) - log.turns_before(layout.head), 'earlier turn')}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def _change(scene: Scene, view: View) -> str:
-    checkpoint, log = view.checkpoint, scene.log
+    checkpoint = view.checkpoint
     earlier = scene.checkpoints if view.is_new else scene.checkpoints[:-1]
     if checkpoint is None or checkpoint.after >= checkpoint.before:
         return ""
     was, now = earlier[-1].layout if earlier else Layout(), view.layout
     figures = f"{checkpoint.before:,} → {checkpoint.after:,} tokens"
     if now.cut > was.cut:
-        turns = log.turns_before(now.cut) - log.turns_before(now.head)
-        return f"Compacted {turns} earlier turn{'s' * (turns != 1)}: {figures}."
+        return f"{compacted_turns(scene.log, now)}: {figures}."
     if (now.masked, now.images, now.blobs) != (was.masked, was.images, was.blobs):
         return f"Masked older tool output, images or reasoning: {figures}."
     return ""

@@ -56,6 +56,12 @@ def cap_tools(
     )
 
 
+def with_tools(body: dict[str, Any], tools: list[Tool]) -> dict[str, Any]:
+    """Providers refuse an empty list of tools, and a tool choice without one."""
+    rest = {key: value for key, value in body.items() if tools or key not in ("tools", "tool_choice")}
+    return {**rest, "tools": tools} if tools else rest
+
+
 def _with_short_descriptions(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from ..core.messages import Message
 from ..core.reply_room import REPLY_LIMITS, options_of
-from ..core.toolset import Tool
+from ..core.toolset import Tool, with_tools
 from .models import Model
 from .traffic import call_in_background
-from .turn import Turn, with_tools
+from .turn import Turn
 from .webui import Json, complete
 
 # These would shape or end the reply as a chat turn.

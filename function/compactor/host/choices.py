@@ -2,11 +2,15 @@
 
 from dataclasses import replace
 
+from ..core.cache import BoundedCache
 from ..settings.parsers import ModelChoice
 from ..settings.resolve import Problem, Settings, resolve_settings
 from .caller import Caller
+from .logs import logger
 from .models import Model
 from .webui import Json, may_use_model
+
+_logged_problems: BoundedCache[bool] = BoundedCache(500)
 
 
 async def settings_for(caller: Caller, model: Model) -> Settings:
@@ -23,7 +27,15 @@ async def settings_for(caller: Caller, model: Model) -> Settings:
         # One wording for both causes, so that nobody can probe for the ids of private models.
         cause = "no model that you may use has this id" if is_personal else "no model has this id"
         problems.append(Problem("summarizer_model", choice.id, cause, is_personal))
+    _log_once(problems)
     return replace(settings, summarizer_model=chosen, problems=tuple(problems))
+
+
+def _log_once(problems: list[Problem]) -> None:
+    for problem in problems:
+        if not _logged_problems.get(problem):
+            _logged_problems.put(problem, True)
+            logger.warning("Context Compactor: valve %s is ignored: %s", problem.valve, problem.cause)
 
 
 def _listing_of(caller: Caller, model_id: str) -> Json | None:

@@ -7,14 +7,14 @@ from typing import Self
 
 from ..core.budget import make_budget
 from ..core.cache import BoundedCache
-from ..core.log import RECALL_TOOL_NAME, Log, empty_log
+from ..core.log import RECALL_TOOL_NAME, empty_log
 from ..core.messages import Message, as_text, calls_of, is_system, parts_of, rewritten, text_of, user_says
 from ..core.notices import Notice, notices_for
 from ..core.reply_room import options_of, reply_limit, with_reply_limit
 from ..core.rounds import Rounds
 from ..core.scene import Scene
 from ..core.state import Layout, Limit, State
-from ..core.toolset import Tool, cap_tools, tool_name
+from ..core.toolset import Tool, cap_tools, tool_name, with_tools
 from ..core.view import View, make_view
 from ..core.windows import Window, corrected
 from ..recall.tool import RECALL_TOOL_SPEC
@@ -32,7 +32,6 @@ NEXT_MESSAGE = user_says(".")  # stands for the message that the user has yet to
 
 learned_limits: BoundedCache[Limit] = BoundedCache(5_000)
 """By user and model, so that one overflow teaches that user's other chats too."""
-_logged_problems: BoundedCache[bool] = BoundedCache(500)
 
 
 @dataclass
@@ -75,8 +74,7 @@ class Turn:
 
     async def send(self, body: Json) -> Json:
         """Stores what `look` chose, tells the user of it, and returns the request."""
-        body, notices = await asyncio.to_thread(self._rewrite, body)
-        notices = [notice for notice in notices if notice.key not in self.state.told and self.caller.has_page]
+        fitted, notices = await asyncio.to_thread(lambda: (self._fitted(body), self._notices(body)))
         checkpoint = self.view.checkpoint if self.view.is_new else None
 
         def change(state: State) -> State:
@@ -90,12 +88,11 @@ class Turn:
             await self.caller.say(notice.text)
         if self.caller.debug:
             logger.info("Context Compactor: %s tokens in %s, %s", self.view.size, self.scene.budget, self.view.layout)
-        return body
+        return fitted
 
     def scene_after(self, messages: Sequence[Message]) -> Scene:
         """What the next turn will start from, once the chat ends with `messages`. Blocks: call it in a thread."""
-        log = empty_log(SERVER_SECRET).extended([*messages, NEXT_MESSAGE], counter_for(self.model.ids, self.settings))
-        return self._scene(log, self.first_body)
+        return self._scene([*messages, NEXT_MESSAGE], self.first_body)
 
     def history(self) -> list[Message]:
         """The chat up to the latest request, as the next turn will see it: without this turn's retrieved text."""
@@ -112,9 +109,7 @@ class Turn:
         self.rounds.read(body["messages"])
         earlier, current = self.rounds.earlier, self.rounds.current
         typed = (len(earlier), self._own_text(current[0]) if current else "")
-        counter = counter_for(self.model.ids, self.settings)
-        scene = self._scene(empty_log(SERVER_SECRET).extended([*earlier, *current], counter, typed=typed), body)
-        scene = replace(scene, recalled=self.recalled or "")
+        scene = replace(self._scene([*earlier, *current], body, typed), recalled=self.recalled or "")
         view = make_view(scene)
         if self.recalled is None:
             self.recalled = recalled_for(self.store.key, scene, view)
@@ -123,7 +118,9 @@ class Turn:
                 view = replace(view, size=scene.size(view.layout))
         self.scene, self.view = scene, view
 
-    def _scene(self, log: Log, body: Json) -> Scene:
+    def _scene(self, history: list[Message], body: Json, typed: tuple[int, str] | None = None) -> Scene:
+        counter = counter_for(self.model.ids, self.settings)
+        log = empty_log(SERVER_SECRET).extended(history, counter, typed=typed)
         budget = make_budget(self.window.tokens, self.settings, log, reply_limit(self.first_body))
         hosts_tools = self.caller.metadata.get("tools") or {}
         tools: list[Tool] = [tool for tool in self.first_body.get("tools") or [] if tool_name(tool) != RECALL_TOOL_NAME]
@@ -142,14 +139,14 @@ class Turn:
             self.model.id,
             self.settings,
             budget,
-            counter_for(self.model.ids, self.settings),
+            counter,
             system=system,
             model_prompt=self._prompt_still_to_come(system),
             toolset=toolset,
             recall_tool={"type": "function", "function": RECALL_TOOL_SPEC} if offers_recall else None,
         )
 
-    def _rewrite(self, body: Json) -> tuple[Json, list[Notice]]:
+    def _fitted(self, body: Json) -> Json:
         scene, view = self.scene, self.view
         has_commands = len(scene.log) < len(self.rounds.earlier) + len(self.rounds.current)
         # The host's own history can have two user messages in a row; an API caller's is as they meant it.
@@ -160,20 +157,14 @@ class Turn:
             body = with_tools(body, scene.tools(view.layout))
         if scene.recall_tool:
             register_recall_tool(self.caller.metadata, self.store.key, lambda: self.scene)
+        return with_reply_limit(body, scene.budget.reply_room(view.size))
 
-        notices = list(notices_for(scene, view, self.caller.attachments)) if self.settings.show_status else []
-        room = scene.budget.window - scene.budget.margin - view.size
-        if (limit := reply_limit(body) or 0) > room:
-            body = with_reply_limit(body, room)
-            text = (
-                f"max_tokens ({limit:,}) leaves no room in a {scene.budget.window:,}-token window, so it was lowered."
-            )
-            notices += [Notice(f"max_tokens:{limit}", text)] if self.settings.show_status else []
-        for problem in self.settings.problems:
-            if not _logged_problems.get(problem):
-                _logged_problems.put(problem, True)
-                logger.warning("Context Compactor: valve %s is ignored: %s", problem.valve, problem.cause)
-        return body, [*notices, *(Notice(problem.key, str(problem)) for problem in self.problems_for_user())]
+    def _notices(self, body: Json) -> list[Notice]:
+        """Those that this chat has yet to be shown."""
+        about_request = notices_for(self.scene, self.view, self.caller.attachments, reply_limit(body))
+        about_valves = (Notice(problem.key, str(problem)) for problem in self.problems_for_user())
+        notices = [*(about_request if self.settings.show_status else ()), *about_valves]
+        return [notice for notice in notices if notice.key not in self.state.told and self.caller.has_page]
 
     def _own_text(self, question: Message) -> str:
         """The question without the text that the host retrieved for it, which the next turn won't have."""
@@ -185,9 +176,3 @@ class Turn:
         whole = as_text(self.caller.metadata.get("base_system_prompt"))
         present = text_of(system[0]) if system else ""
         return "" if whole in present else whole.removesuffix(present)
-
-
-def with_tools(body: Json, tools: list[Tool]) -> Json:
-    """Providers refuse an empty list of tools, and a tool choice without one."""
-    rest = {key: value for key, value in body.items() if tools or key not in ("tools", "tool_choice")}
-    return {**rest, "tools": tools} if tools else rest

@@ -23,7 +23,7 @@ class TermMatches:
     weight: float
     """How rare the term is: its inverse document frequency."""
     scores: dict[int, float]
-    """BM25, by passage."""
+    """By passage: the weight, and more where the term is repeated or the passage is short."""
 
 
 def searchable_text(entry: Entry) -> str:
@@ -69,12 +69,13 @@ class PassageIndex:
         for term, (query, count) in sorted(queries.items(), key=lambda item: item[1][1]):
             if (room := room - count) < 0:
                 break
+            weight = math.log(1 + (len(self.entry_of) - count + 0.5) / (max(count, 1) + 0.5))
             rows = self._db.execute("SELECT rowid, -bm25(passages) FROM passages WHERE passages MATCH ?", (query,))
-            found[term] = TermMatches(self.weight(count), dict(rows))
+            bm25 = dict(rows)
+            # FTS5 gives a very common term next to no weight, so its score only compares one term's passages.
+            usual = sum(bm25.values()) / max(1, count)
+            found[term] = TermMatches(weight, {at: weight * math.sqrt(score / usual) for at, score in bm25.items()})
         return found
-
-    def weight(self, count: int) -> float:
-        return math.log(1 + (len(self.entry_of) - count + 0.5) / (max(count, 1) + 0.5))
 
     def _query(self, term: str) -> tuple[str, int]:
         """A term holds only letters, digits and marks, so in quotes it is never FTS5 syntax."""

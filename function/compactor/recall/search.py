@@ -14,10 +14,11 @@ from .terms import holds_exact_value, terms_of
 
 QUERY_CHARS = 1_500
 MAX_QUERY_TERMS = 120
-NEIGHBOUR_SHARE = 0.4
+# What a term is worth to the passages around it, by distance. An answer follows its question, so later ones get more.
+SHARE_AT_DISTANCE = {-3: 0.2, -2: 0.3, -1: 0.4, 0: 1, 1: 0.6, 2: 0.45, 3: 0.3}
 VALUE_BONUS = 1.25  # of passages that match alike, the one with the number or path is likelier to be wanted
 WEAKEST_SHARE = 0.12  # of the best passage's score
-WEAKEST_BESIDE_VALUE = 0.4  # when the best one holds an exact value, little else is needed
+WEAKEST_BESIDE_VALUE = 0.6  # when the best one holds an exact value, little else is needed
 MAX_CANDIDATES = 80
 LEADING_HITS = 2  # these come with their neighbours and corrections
 MAX_VALUE_MENTIONS = 6
@@ -51,18 +52,15 @@ def recall_text(index: PassageIndex, scene: Scene, layout: Layout, tokens: int) 
 
 
 def ranked_passages(index: PassageIndex, log: Log, terms: Sequence[TermMatches], is_hidden: IsHidden) -> list[int]:
-    scores: dict[int, float] = defaultdict(float)
-    for term in terms:
-        for passage, score in term.scores.items():
-            scores[passage] += score
-    blended: dict[int, float] = defaultdict(float)
-    for passage in nlargest(MAX_CANDIDATES, filter(is_hidden, scores), key=scores.__getitem__):
-        blended[passage] += scores[passage] * (VALUE_BONUS if holds_exact_value(index.text(log, passage)) else 1)
-        for neighbour in _neighbours(index, passage, is_hidden):
-            blended[neighbour] += NEIGHBOUR_SHARE * scores[passage]
-    ranked = sorted(blended, key=lambda passage: (-blended[passage], -passage))
-    weakest = WEAKEST_BESIDE_VALUE if ranked and holds_exact_value(index.text(log, ranked[0])) else WEAKEST_SHARE
-    ranked = [passage for passage in ranked if blended[passage] >= weakest * blended[ranked[0]]]
+    scores = _scores_in_context(terms)
+    hidden = (passage for passage in scores if 0 <= passage < len(index.entry_of) and is_hidden(passage))
+    ranked = nlargest(MAX_CANDIDATES, hidden, key=lambda passage: (scores[passage], passage))
+    with_value = {passage for passage in ranked if holds_exact_value(index.text(log, passage))}
+    for passage in with_value:
+        scores[passage] *= VALUE_BONUS
+    ranked.sort(key=scores.__getitem__, reverse=True)
+    weakest = WEAKEST_BESIDE_VALUE if with_value.intersection(ranked[:1]) else WEAKEST_SHARE
+    ranked = [passage for passage in ranked if scores[passage] >= weakest * scores[ranked[0]]]
     leading = ranked[:LEADING_HITS]
     corrections = [later for hit in leading for later in _later_mentions(index, log, hit) if is_hidden(later)]
     neighbours = [neighbour for hit in leading for neighbour in _neighbours(index, hit, is_hidden)]
@@ -90,6 +88,20 @@ def quoted_passages(index: PassageIndex, scene: Scene, ranked: Iterable[int], to
             quoted = f"{quoted.rstrip()}\n… "
         quoted, speaker = quoted + texts[passage], at
     return quoted.strip()
+
+
+def _scores_in_context(terms: Sequence[TermMatches]) -> dict[int, float]:
+    """A term counts once for a passage, at its best nearby: a stretch with all the terms beats one that repeats one."""
+    scores: dict[int, float] = defaultdict(float)
+    for term in terms:
+        best: dict[int, float] = defaultdict(float)
+        for distance, share in SHARE_AT_DISTANCE.items():
+            for passage, score in term.scores.items():
+                if share * score > best[passage + distance]:
+                    best[passage + distance] = share * score
+        for passage, score in best.items():
+            scores[passage] += score
+    return scores
 
 
 def _neighbours(index: PassageIndex, passage: int, is_hidden: IsHidden) -> list[int]:

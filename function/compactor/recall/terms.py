@@ -21,8 +21,8 @@ FUNCTION_WORDS = frozenset(
     just ll m me might more most much my no not now of on once or our out over re s she should so some such t than
     that the their them then there these they this those to too up us ve very was we were what when where which while
     who whom whose why will with would you your
-    already earlier get give go good great hello hi let make need nice ok okay please really remind say see sound sounds
-    sure tell thank thanks use want well yeah yes""".split()  # noqa: SIM905
+    already continue earlier explain get give go good great hello help hi let longer make need next nice ok okay please
+    really remind say see shorter simply sound sounds suggest sure tell thank thanks use want well yeah yes""".split()  # noqa: SIM905
 )
 
 
@@ -57,4 +57,4 @@ def holds_exact_value(text: str) -> bool:
 
 def stem_prefix(term: str) -> str | None:
     """The start that a word's other inflections share, in languages that we have no stemmer for."""
-    return term[: min(6, max(4, len(term) - 2))] if len(term) >= 4 and term.isalpha() else None
+    return term[: max(4, (2 * len(term) + 2) // 3)] if len(term) >= 4 and term.isalpha() else None
