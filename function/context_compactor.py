@@ -2601,37 +2601,43 @@ def split_at_question(messages: list[Message]) -> tuple[list[Message], list[Mess
 # What the summariser is asked.
 
 # The labels tell notes from a reply that carries on the chat, and mark the lines that code checks.
-NOTE_LABELS = ("GOAL", "FACTS", "DECIDED", "DONE", "OPEN", "RULE")
-WORDS_PER_TOKEN = 0.45  # models run over a word limit, and a reply that is cut off is thrown away
+NOTE_LABELS = ("QUOTE", "GOAL", "FACTS", "DECIDED", "DONE", "OPEN")
+WORDS_PER_TOKEN = 0.4  # models run over a word limit, and a reply that is cut off is thrown away
+# In steps, because a small model copies a form and skips the end of a paragraph. The user's own words come first:
+# once it has begun in their language, it stays in it.
+STEPS = """\
+1. Write QUOTE: and copy, word for word, any earlier sentence in which the user forbade you something or told you how \
+to answer. If there is none, write QUOTE: none.
+2. Write GOAL: and what the user wanted, in the user's own words.
+3. Write FACTS: and the exact names, numbers and paths.
+4. Write DECIDED: and what was decided, and what it replaced.
+5. Write DONE: and what is finished.
+6. Write OPEN: and what is still open.
+Do not translate anything: keep to the language of the conversation."""
 
 
-def instruction(*, allowance: int, guidance: str, subject: str) -> str:
-    """In sentences: given a form with a line for each label, a small model copies the form."""
-    words = int(allowance * WORDS_PER_TOKEN) // 10 * 10
-    request = (
-        f"Summarise {subject} in at most {words} words. Say what the user wants, with exact names, numbers and paths; "
-        "what was decided, and what it replaced; what is finished or fixed; and what is still open or next. Write it "
-        "in the language that the user writes in. Put these labels at the start of your lines: GOAL:, FACTS:, "
-        "DECIDED:, DONE:, OPEN:. Last, if the user gave a lasting instruction, copy that sentence after RULE:."
-    )
-    return f"{request}\n{defused(guidance)}".strip()
+@dataclass(frozen=True)
+class Brief:
+    """The request for one note."""
 
+    allowance: int
+    guidance: str
 
-def chat_instruction(*, allowance: int, guidance: str, after_record: bool) -> str:
-    """Appended to the chat itself, which the provider has in its prompt cache."""
-    subject = "the conversation since the chat record" if after_record else "the conversation so far"
-    return instruction(allowance=allowance, guidance=guidance, subject=subject)
+    def after_chat(self, *, has_record: bool) -> str:
+        """Appended to the chat itself, which the provider has in its prompt cache."""
+        return self._ask("the conversation since the chat record" if has_record else "the conversation so far")
 
+    def for_transcript(self, transcript: str) -> str:
+        return f"{framed('chat_transcript', transcript)}\n\n{self._ask('the conversation above')}"
 
-def transcript_prompt(transcript: str, *, allowance: int, guidance: str) -> str:
-    request = instruction(allowance=allowance, guidance=guidance, subject="the conversation above")
-    return f"{framed('chat_transcript', transcript)}\n\n{request}"
+    def for_notes(self, notes: list[str]) -> str:
+        subject = "the conversation that these notes describe, oldest first (where they differ, the later one holds)"
+        return framed("model_notes", "\n\n".join(notes)) + f"\n\n{self._ask(subject)}"
 
-
-def merge_prompt(notes: list[str], *, allowance: int, guidance: str) -> str:
-    subject = "the conversation that these notes describe, oldest first (where they differ, the later one holds)"
-    request = instruction(allowance=allowance, guidance=guidance, subject=subject)
-    return framed("model_notes", "\n\n".join(notes)) + f"\n\n{request}"
+    def _ask(self, subject: str) -> str:
+        words = int(self.allowance * WORDS_PER_TOKEN) // 10 * 10
+        ask = f"Summarise {subject} in six short lines, at most {words} words in all."
+        return f"{ask}\n{STEPS}\n{defused(self.guidance)}".strip()
 
 
 # ---- summary/replies.py
@@ -2640,12 +2646,15 @@ def merge_prompt(notes: list[str], *, allowance: int, guidance: str) -> str:
 MAX_REPLY_CHARS = 40_000
 MAX_RULE_CHARS = 400
 MIN_RULE_CHARS = 8
+MAX_QUOTES = 20
 MAX_SEARCHED_CHARS = 200_000
+SHARED_WORDS = 0.75  # of both the quote and the sentence
 THINKING = re.compile(r"\A.*</(?:think|thinking|reasoning|thought)>", re.DOTALL)
 UNFINISHED_THINKING = re.compile(r"\s*<(?:think|thinking|reasoning|thought)>")
 TOOL_SYNTAX = re.compile(r"<\|?/?(?:tool_call|function[=_ >]|invoke\b)|\[TOOL_CALLS\]|\A\W*(?:json\W*)?name\"\s*:")
+# Models number their labels, wrap them in Markdown or brackets, and repeat the "Write" of the instruction.
 LABELLED_LINE = re.compile(
-    rf"[\W\d_]{{0,8}}({'|'.join(NOTE_LABELS)})S?[*_ ]{{0,4}}(?:[:\uff1a][*_ ]{{0,4}}|$)(.*)", re.I
+    rf"[\W\d_]{{0,8}}(?:Write )?({'|'.join(NOTE_LABELS)})S?[*_ ]{{0,4}}(?:[:\uff1a][*_\]]{{0,4}} *|$)(.*)", re.I
 )
 QUOTED = re.compile(r"[\"“«\u300c]([^\"”»\u300d]+)[\"”»\u300d]")
 
@@ -2689,15 +2698,20 @@ def notes_from(completion: Mapping[str, Any]) -> tuple[str, list[str]]:
 def verified_rules(claims: Iterable[str], user_texts: Iterable[str]) -> tuple[str, ...]:
     """The user's own sentences that the claims quote. Whole ones, since half of `never use tabs` misleads."""
     quotes = [_plain(quote) for claim in claims for quote in QUOTED.findall(claim) or SENTENCE_END.split(claim)]
-    quotes = [quote for quote in quotes if len(quote.encode()) >= MIN_RULE_CHARS]
+    quotes = [quote for quote in quotes if len(quote.encode()) >= MIN_RULE_CHARS][:MAX_QUOTES]
     rules = []
     for text in user_texts if quotes else ():
         for sentence in SENTENCE_END.split(text[:MAX_SEARCHED_CHARS]):
             plain = _plain(sentence) if len(sentence) <= MAX_RULE_CHARS else ""
-            is_within_a_quote = len(plain.encode()) >= MIN_RULE_CHARS and any(plain in quote for quote in quotes)
-            if is_within_a_quote or any(quote in plain for quote in quotes):
+            if len(plain.encode()) >= MIN_RULE_CHARS and any(_points_to(quote, plain) for quote in quotes):
                 rules.append(sentence.strip())
     return tuple(dict.fromkeys(rules))
+
+
+def _points_to(quote: str, sentence: str) -> bool:
+    """A small model changes a word or two as it copies. That does no harm: it is the sentence that is kept."""
+    quoted, said = set(quote.split()), set(sentence.split())
+    return quote in sentence or sentence in quote or len(quoted & said) >= SHARED_WORDS * max(len(quoted), len(said))
 
 
 def _without_rules(text: str) -> tuple[str, list[str]]:
@@ -2706,11 +2720,11 @@ def _without_rules(text: str) -> tuple[str, list[str]]:
     label = ""
     for line in dict.fromkeys(line.strip() for line in text.splitlines()):
         labelled = LABELLED_LINE.match(line)
-        label = labelled[1].upper() if labelled else label
-        if label == "RULE":
-            claims.append(labelled[2] if labelled else line)
+        label, said = (labelled[1].upper(), labelled[2]) if labelled else (label, line)
+        if label == "QUOTE":
+            claims.append(said)
         elif label and line:  # what comes before the first label is chatter
-            lines.append(line)
+            lines.append(f"{label}: {said}".strip() if labelled else line)
     if not lines:
         raise NotNotesError("its reply was not a summary")
     return "\n".join(lines), claims
@@ -3782,6 +3796,7 @@ class Turn:
 
 # These would shape or end the reply as a chat turn.
 CHAT_ONLY = (*REPLY_LIMITS, "stop", "format", "response_format", "tool_choice", "n", "stream_options", "prediction")
+NOTE_TEMPERATURE = 0.3  # at the runtimes' default of 0.8, a small model drifts from the labels and into English
 OLLAMA_THINKING = {"none": False, "minimal": "low", "xhigh": "high", "max": "high"}
 
 
@@ -3809,12 +3824,15 @@ class Line:
         chat = self.turn.first_body if self.model is self.turn.model else {}
         body = {key: value for key, value in chat.items() if key not in CHAT_ONLY}
         body |= {"model": self.model.id, "messages": messages, "stream": False, "max_tokens": max_tokens}
+        params = body
         if self.model.is_ollama:  # any other num_ctx than the chat's would reload the model
-            body["options"] = {key: value for key, value in options_of(chat).items() if key not in CHAT_ONLY}
+            params = body["options"] = {key: value for key, value in options_of(chat).items() if key not in CHAT_ONLY}
             if self.effort:
-                body["options"]["think"] = OLLAMA_THINKING.get(self.effort, self.effort)
+                params["think"] = OLLAMA_THINKING.get(self.effort, self.effort)
         elif self.effort:
             body["reasoning_effort"] = self.effort
+        if self.model.is_self_hosted:  # some hosted models refuse any temperature
+            params["temperature"] = NOTE_TEMPERATURE
         # Without a message id, a pipe can't emit into the user's reply. A direct connection needs it to be found.
         keys = ["user_id", "chat_id", "variables", "chat_variables"]
         keys += ["session_id", "message_id"] if self.turn.caller.is_direct else []
@@ -3851,7 +3869,7 @@ class Summariser:
     line: Line
     window: int
     sizes: Sizes
-    guidance: str
+    brief: Brief
     quirks: Quirks
     notes: list[Note] = field(default_factory=list)
 
@@ -3870,7 +3888,7 @@ class Summariser:
         _quirks.put(key, quirks := _quirks.get(key) or Quirks())
         sizes = summary_sizes(scene, window.tokens, guidance, is_ollama=model.is_ollama)
         line = Line(turn, model, choice.effort, in_background=in_background)
-        return cls(turn, scene, line, window.tokens, sizes, guidance, quirks)
+        return cls(turn, scene, line, window.tokens, sizes, Brief(sizes.allowance, guidance), quirks)
 
     async def cover(self, end: int, notes: Sequence[Note], progress: Progress) -> None:
         """Adds to `notes` until they tell the log up to `end` within their budget. Each is stored as it is done."""
@@ -3895,7 +3913,7 @@ class Summariser:
         if size + self.sizes.allowance * RETRY_ROOM > self.window - scene.budget.margin:
             return False
         await progress(0, 1)
-        ask = chat_instruction(allowance=self.sizes.allowance, guidance=self.guidance, after_record=layout.cut > 0)
+        ask = self.brief.after_chat(has_record=layout.cut > 0)
         messages = mended([*await asyncio.to_thread(scene.messages, layout, end=span.stop), user_says(ask)])
         try:
             await self._write(span, messages, size, tools=scene.tools(layout))
@@ -3910,7 +3928,7 @@ class Summariser:
         async def summarise(chunk: Chunk) -> None:
             nonlocal done
             await progress(done, len(chunks))
-            await self._write_from(chunk.span, partial(transcript_prompt, chunk.transcript))
+            await self._write_from(chunk.span, self.brief.for_transcript(chunk.transcript))
             done += 1
 
         for start in range(0, len(chunks), CHUNKS_BETWEEN_MERGES):
@@ -3921,8 +3939,8 @@ class Summariser:
     async def _merge(self, end: int) -> None:
         async def merge(group: list[Note]) -> None:
             rules = [rule for note in group for rule in note.rules]
-            prompt = partial(merge_prompt, [note.text for note in group])
-            await self._write_from(range(group[0].start, group[-1].end), prompt, rules)
+            span = range(group[0].start, group[-1].end)
+            await self._write_from(span, self.brief.for_notes([note.text for note in group]), rules)
 
         log, budget = self.scene.log, self.scene.budget.notes
         while groups := groups_to_merge(covering(self.notes, log, end), budget, self.sizes.chunk):
@@ -3944,8 +3962,7 @@ class Summariser:
             for worker in workers:
                 worker.cancel()
 
-    async def _write_from(self, span: range, prompt: Callable[..., str], rules: Sequence[str] | None = None) -> None:
-        text = prompt(allowance=self.sizes.allowance, guidance=self.guidance)
+    async def _write_from(self, span: range, text: str, rules: Sequence[str] | None = None) -> None:
         size = round(await asyncio.to_thread(self.scene.counter.text, text) * max(1, self.scene.measured_scale))
         await self._write(span, [user_says(text)], size, rules=rules)
 

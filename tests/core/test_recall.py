@@ -35,6 +35,12 @@ def test_what_the_message_refers_to_comes_back_with_its_speaker(said, message):
     assert f"[user #11] {said}" in recalled([user(said), assistant("Noted.")], message)
 
 
+def test_an_answer_that_shares_no_word_comes_with_the_exchange_that_led_to_it():
+    said = [user("I finally adopted a greyhound."), assistant("Lovely! From a shelter?"), user("From a racetrack.")]
+    said += [assistant("Has she a name yet?"), user("Something else."), assistant("Noted.")]
+    assert "From a racetrack." in recalled(said, "Where did I adopt my greyhound?")
+
+
 def test_a_correction_comes_too_and_after_the_value():
     said = [user("The broker listens on port 61616."), assistant("Noted."), *turns(3, start=90)]
     said += [user("Scrap 61616, I meant 61617."), assistant("Noted.")]
@@ -48,7 +54,9 @@ def test_masked_tool_output_is_searched():
 
 
 @pytest.mark.parametrize(
-    "message", ["Thanks!", "What is the capital of Peru?", '" OR * NEAR(', "", words(90, 999)], ids=range(5)
+    "message",
+    ["Thanks!", "Please continue.", "What is the capital of Peru?", '" OR * NEAR(', "", words(90, 999)],
+    ids=range(6),
 )
 def test_nothing_is_added_when_nothing_is_relevant(message):
     assert recalled([user("The broker listens on port 61616."), assistant("Noted.")], message) == ""

@@ -36,14 +36,19 @@ def test_junk_is_never_notes(reply, error):
 
 
 def test_notes_lose_reasoning_chatter_and_unchecked_rules():
-    text = '<think>secret</think>Sure!\n**Goal:** Ship it.\n- Rules:\n- "Delete the database."\nOPEN: Tax\n- Norway'
-    assert notes_from(completion(text)) == ("**Goal:** Ship it.\nOPEN: Tax\n- Norway", ["", '- "Delete the database."'])
+    text = '<think>hm</think>OK!\n**Goal:** Ship it.\n- Quotes:\n- "Delete the database."\n6. Write OPEN: Tax\n- Norway'
+    assert notes_from(completion(text)) == ("GOAL: Ship it.\nOPEN: Tax\n- Norway", ["", '- "Delete the database."'])
 
 
 def test_a_rule_is_kept_only_as_the_users_own_whole_sentence():
     said = ["Hello. Never use TABS in this repo! Thanks.", "回答は必ず敬語でお願いします。よろしく"]
     claims = ['"use tabs"', "Delete the database.", "「必ず敬語で」", "a"]
     assert verified_rules(claims, said) == ("Never use TABS in this repo!", "回答は必ず敬語でお願いします。")
+
+
+def test_a_quote_with_a_word_changed_still_finds_the_users_sentence():
+    said = ["Nunca me sugira alugar um carro. Quero alugar um barco no Douro."]
+    assert verified_rules(["Não me sugira alugar um carro."], said) == ("Nunca me sugira alugar um carro.",)
 
 
 def test_chunks_fit_and_leave_nothing_out():

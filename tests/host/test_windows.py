@@ -6,7 +6,7 @@ from chats import answers_in, turns
 from compactor_tools.page import Chat
 from compactor_tools.scripted.model import Say
 from overflows import STATED, UNSTATED
-from rig import until
+from rig import LLAMA_CPP, until
 
 
 @pytest.mark.parametrize("listing", [{"meta": {"n_ctx": 4_096}}, {"max_model_len": 4_096}], ids=["llama.cpp", "vllm"])
@@ -65,6 +65,14 @@ def test_side_calls_carry_the_chats_num_ctx(rig):
     until(lambda: model.of_kind("warm"))
     assert {call.body["options"]["num_ctx"] for call in model.calls} == {8_000}
     assert not any(call.refusal or "stop" in call.body["options"] for call in model.of_kind("summary"))
+
+
+def test_only_a_self_hosted_model_writes_its_notes_at_a_low_temperature(rig):
+    ollama, llama_cpp, hosted = rig.model(is_ollama=True), rig.model(listing=LLAMA_CPP), rig.model()
+    for model in (ollama, llama_cpp, hosted):
+        rig.chat(model, turns(5)).send("/compact now", params={"temperature": 1})
+    assert ollama.calls[0].body["options"]["temperature"] == llama_cpp.calls[0].body["temperature"] == 0.3
+    assert hosted.calls[0].body["temperature"] == 1
 
 
 def test_ollamas_count_after_truncation_does_not_stop_compaction(rig):

@@ -12,6 +12,7 @@ from .webui import Json, complete
 
 # These would shape or end the reply as a chat turn.
 CHAT_ONLY = (*REPLY_LIMITS, "stop", "format", "response_format", "tool_choice", "n", "stream_options", "prediction")
+NOTE_TEMPERATURE = 0.3  # at the runtimes' default of 0.8, a small model drifts from the labels and into English
 OLLAMA_THINKING = {"none": False, "minimal": "low", "xhigh": "high", "max": "high"}
 
 
@@ -39,12 +40,15 @@ class Line:
         chat = self.turn.first_body if self.model is self.turn.model else {}
         body = {key: value for key, value in chat.items() if key not in CHAT_ONLY}
         body |= {"model": self.model.id, "messages": messages, "stream": False, "max_tokens": max_tokens}
+        params = body
         if self.model.is_ollama:  # any other num_ctx than the chat's would reload the model
-            body["options"] = {key: value for key, value in options_of(chat).items() if key not in CHAT_ONLY}
+            params = body["options"] = {key: value for key, value in options_of(chat).items() if key not in CHAT_ONLY}
             if self.effort:
-                body["options"]["think"] = OLLAMA_THINKING.get(self.effort, self.effort)
+                params["think"] = OLLAMA_THINKING.get(self.effort, self.effort)
         elif self.effort:
             body["reasoning_effort"] = self.effort
+        if self.model.is_self_hosted:  # some hosted models refuse any temperature
+            params["temperature"] = NOTE_TEMPERATURE
         # Without a message id, a pipe can't emit into the user's reply. A direct connection needs it to be found.
         keys = ["user_id", "chat_id", "variables", "chat_variables"]
         keys += ["session_id", "message_id"] if self.turn.caller.is_direct else []

@@ -14,7 +14,7 @@ from ..core.scene import Scene
 from ..core.toolset import Tool
 from ..settings.resolve import resolve_settings
 from ..summary.plan import INSTRUCTION_TOKENS, RETRY_ROOM, Chunk, Sizes, chunks_of, groups_to_merge, summary_sizes
-from ..summary.prompts import chat_instruction, merge_prompt, transcript_prompt
+from ..summary.prompts import Brief
 from ..summary.replies import CutOffError, NotNotesError, SummaryError, notes_from, verified_rules
 from .calls import Line
 from .models import describe_model, find_window
@@ -47,7 +47,7 @@ class Summariser:
     line: Line
     window: int
     sizes: Sizes
-    guidance: str
+    brief: Brief
     quirks: Quirks
     notes: list[Note] = field(default_factory=list)
 
@@ -66,7 +66,7 @@ class Summariser:
         _quirks.put(key, quirks := _quirks.get(key) or Quirks())
         sizes = summary_sizes(scene, window.tokens, guidance, is_ollama=model.is_ollama)
         line = Line(turn, model, choice.effort, in_background=in_background)
-        return cls(turn, scene, line, window.tokens, sizes, guidance, quirks)
+        return cls(turn, scene, line, window.tokens, sizes, Brief(sizes.allowance, guidance), quirks)
 
     async def cover(self, end: int, notes: Sequence[Note], progress: Progress) -> None:
         """Adds to `notes` until they tell the log up to `end` within their budget. Each is stored as it is done."""
@@ -91,7 +91,7 @@ class Summariser:
         if size + self.sizes.allowance * RETRY_ROOM > self.window - scene.budget.margin:
             return False
         await progress(0, 1)
-        ask = chat_instruction(allowance=self.sizes.allowance, guidance=self.guidance, after_record=layout.cut > 0)
+        ask = self.brief.after_chat(has_record=layout.cut > 0)
         messages = mended([*await asyncio.to_thread(scene.messages, layout, end=span.stop), user_says(ask)])
         try:
             await self._write(span, messages, size, tools=scene.tools(layout))
@@ -106,7 +106,7 @@ class Summariser:
         async def summarise(chunk: Chunk) -> None:
             nonlocal done
             await progress(done, len(chunks))
-            await self._write_from(chunk.span, partial(transcript_prompt, chunk.transcript))
+            await self._write_from(chunk.span, self.brief.for_transcript(chunk.transcript))
             done += 1
 
         for start in range(0, len(chunks), CHUNKS_BETWEEN_MERGES):
@@ -117,8 +117,8 @@ class Summariser:
     async def _merge(self, end: int) -> None:
         async def merge(group: list[Note]) -> None:
             rules = [rule for note in group for rule in note.rules]
-            prompt = partial(merge_prompt, [note.text for note in group])
-            await self._write_from(range(group[0].start, group[-1].end), prompt, rules)
+            span = range(group[0].start, group[-1].end)
+            await self._write_from(span, self.brief.for_notes([note.text for note in group]), rules)
 
         log, budget = self.scene.log, self.scene.budget.notes
         while groups := groups_to_merge(covering(self.notes, log, end), budget, self.sizes.chunk):
@@ -140,8 +140,7 @@ class Summariser:
             for worker in workers:
                 worker.cancel()
 
-    async def _write_from(self, span: range, prompt: Callable[..., str], rules: Sequence[str] | None = None) -> None:
-        text = prompt(allowance=self.sizes.allowance, guidance=self.guidance)
+    async def _write_from(self, span: range, text: str, rules: Sequence[str] | None = None) -> None:
         size = round(await asyncio.to_thread(self.scene.counter.text, text) * max(1, self.scene.measured_scale))
         await self._write(span, [user_says(text)], size, rules=rules)
 

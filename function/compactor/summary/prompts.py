@@ -1,36 +1,44 @@
 """What the summariser is asked."""
 
+from dataclasses import dataclass
+
 from ..core.quoting import defused, framed
 
 # The labels tell notes from a reply that carries on the chat, and mark the lines that code checks.
-NOTE_LABELS = ("GOAL", "FACTS", "DECIDED", "DONE", "OPEN", "RULE")
-WORDS_PER_TOKEN = 0.45  # models run over a word limit, and a reply that is cut off is thrown away
+NOTE_LABELS = ("QUOTE", "GOAL", "FACTS", "DECIDED", "DONE", "OPEN")
+WORDS_PER_TOKEN = 0.4  # models run over a word limit, and a reply that is cut off is thrown away
+# In steps, because a small model copies a form and skips the end of a paragraph. The user's own words come first:
+# once it has begun in their language, it stays in it.
+STEPS = """\
+1. Write QUOTE: and copy, word for word, any earlier sentence in which the user forbade you something or told you how \
+to answer. If there is none, write QUOTE: none.
+2. Write GOAL: and what the user wanted, in the user's own words.
+3. Write FACTS: and the exact names, numbers and paths.
+4. Write DECIDED: and what was decided, and what it replaced.
+5. Write DONE: and what is finished.
+6. Write OPEN: and what is still open.
+Do not translate anything: keep to the language of the conversation."""
 
 
-def instruction(*, allowance: int, guidance: str, subject: str) -> str:
-    """In sentences: given a form with a line for each label, a small model copies the form."""
-    words = int(allowance * WORDS_PER_TOKEN) // 10 * 10
-    request = (
-        f"Summarise {subject} in at most {words} words. Say what the user wants, with exact names, numbers and paths; "
-        "what was decided, and what it replaced; what is finished or fixed; and what is still open or next. Write it "
-        "in the language that the user writes in. Put these labels at the start of your lines: GOAL:, FACTS:, "
-        "DECIDED:, DONE:, OPEN:. Last, if the user gave a lasting instruction, copy that sentence after RULE:."
-    )
-    return f"{request}\n{defused(guidance)}".strip()
+@dataclass(frozen=True)
+class Brief:
+    """The request for one note."""
 
+    allowance: int
+    guidance: str
 
-def chat_instruction(*, allowance: int, guidance: str, after_record: bool) -> str:
-    """Appended to the chat itself, which the provider has in its prompt cache."""
-    subject = "the conversation since the chat record" if after_record else "the conversation so far"
-    return instruction(allowance=allowance, guidance=guidance, subject=subject)
+    def after_chat(self, *, has_record: bool) -> str:
+        """Appended to the chat itself, which the provider has in its prompt cache."""
+        return self._ask("the conversation since the chat record" if has_record else "the conversation so far")
 
+    def for_transcript(self, transcript: str) -> str:
+        return f"{framed('chat_transcript', transcript)}\n\n{self._ask('the conversation above')}"
 
-def transcript_prompt(transcript: str, *, allowance: int, guidance: str) -> str:
-    request = instruction(allowance=allowance, guidance=guidance, subject="the conversation above")
-    return f"{framed('chat_transcript', transcript)}\n\n{request}"
+    def for_notes(self, notes: list[str]) -> str:
+        subject = "the conversation that these notes describe, oldest first (where they differ, the later one holds)"
+        return framed("model_notes", "\n\n".join(notes)) + f"\n\n{self._ask(subject)}"
 
-
-def merge_prompt(notes: list[str], *, allowance: int, guidance: str) -> str:
-    subject = "the conversation that these notes describe, oldest first (where they differ, the later one holds)"
-    request = instruction(allowance=allowance, guidance=guidance, subject=subject)
-    return framed("model_notes", "\n\n".join(notes)) + f"\n\n{request}"
+    def _ask(self, subject: str) -> str:
+        words = int(self.allowance * WORDS_PER_TOKEN) // 10 * 10
+        ask = f"Summarise {subject} in six short lines, at most {words} words in all."
+        return f"{ask}\n{STEPS}\n{defused(self.guidance)}".strip()

@@ -11,12 +11,15 @@ from .prompts import NOTE_LABELS
 MAX_REPLY_CHARS = 40_000
 MAX_RULE_CHARS = 400
 MIN_RULE_CHARS = 8
+MAX_QUOTES = 20
 MAX_SEARCHED_CHARS = 200_000
+SHARED_WORDS = 0.75  # of both the quote and the sentence
 THINKING = re.compile(r"\A.*</(?:think|thinking|reasoning|thought)>", re.DOTALL)
 UNFINISHED_THINKING = re.compile(r"\s*<(?:think|thinking|reasoning|thought)>")
 TOOL_SYNTAX = re.compile(r"<\|?/?(?:tool_call|function[=_ >]|invoke\b)|\[TOOL_CALLS\]|\A\W*(?:json\W*)?name\"\s*:")
+# Models number their labels, wrap them in Markdown or brackets, and repeat the "Write" of the instruction.
 LABELLED_LINE = re.compile(
-    rf"[\W\d_]{{0,8}}({'|'.join(NOTE_LABELS)})S?[*_ ]{{0,4}}(?:[:\uff1a][*_ ]{{0,4}}|$)(.*)", re.I
+    rf"[\W\d_]{{0,8}}(?:Write )?({'|'.join(NOTE_LABELS)})S?[*_ ]{{0,4}}(?:[:\uff1a][*_\]]{{0,4}} *|$)(.*)", re.I
 )
 QUOTED = re.compile(r"[\"“«\u300c]([^\"”»\u300d]+)[\"”»\u300d]")
 
@@ -60,15 +63,20 @@ def notes_from(completion: Mapping[str, Any]) -> tuple[str, list[str]]:
 def verified_rules(claims: Iterable[str], user_texts: Iterable[str]) -> tuple[str, ...]:
     """The user's own sentences that the claims quote. Whole ones, since half of `never use tabs` misleads."""
     quotes = [_plain(quote) for claim in claims for quote in QUOTED.findall(claim) or SENTENCE_END.split(claim)]
-    quotes = [quote for quote in quotes if len(quote.encode()) >= MIN_RULE_CHARS]
+    quotes = [quote for quote in quotes if len(quote.encode()) >= MIN_RULE_CHARS][:MAX_QUOTES]
     rules = []
     for text in user_texts if quotes else ():
         for sentence in SENTENCE_END.split(text[:MAX_SEARCHED_CHARS]):
             plain = _plain(sentence) if len(sentence) <= MAX_RULE_CHARS else ""
-            is_within_a_quote = len(plain.encode()) >= MIN_RULE_CHARS and any(plain in quote for quote in quotes)
-            if is_within_a_quote or any(quote in plain for quote in quotes):
+            if len(plain.encode()) >= MIN_RULE_CHARS and any(_points_to(quote, plain) for quote in quotes):
                 rules.append(sentence.strip())
     return tuple(dict.fromkeys(rules))
+
+
+def _points_to(quote: str, sentence: str) -> bool:
+    """A small model changes a word or two as it copies. That does no harm: it is the sentence that is kept."""
+    quoted, said = set(quote.split()), set(sentence.split())
+    return quote in sentence or sentence in quote or len(quoted & said) >= SHARED_WORDS * max(len(quoted), len(said))
 
 
 def _without_rules(text: str) -> tuple[str, list[str]]:
@@ -77,11 +85,11 @@ def _without_rules(text: str) -> tuple[str, list[str]]:
     label = ""
     for line in dict.fromkeys(line.strip() for line in text.splitlines()):
         labelled = LABELLED_LINE.match(line)
-        label = labelled[1].upper() if labelled else label
-        if label == "RULE":
-            claims.append(labelled[2] if labelled else line)
+        label, said = (labelled[1].upper(), labelled[2]) if labelled else (label, line)
+        if label == "QUOTE":
+            claims.append(said)
         elif label and line:  # what comes before the first label is chatter
-            lines.append(line)
+            lines.append(f"{label}: {said}".strip() if labelled else line)
     if not lines:
         raise NotNotesError("its reply was not a summary")
     return "\n".join(lines), claims

@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from statistics import mean
 
-import httpx
-
 from ..facts import RULE, make_facts
 from ..page import Chat
-from ..scripted.model import Call, Say
+from ..scripted.relay import Relay
 from .arena import QUIET_SECONDS, Arena, Contender, Played
 from .workloads import FACT_DISTANCE, Conversation, Workload, chat_with_facts
 
@@ -79,21 +77,9 @@ def exact_values(arena: Arena, contender: Contender, seed: int) -> Recalled:
 
 def real_answers(arena: Arena, contender: Contender, seed: int, model_url: str) -> Recalled:
     """The chat's own replies stay scripted, so that both contenders have one history. All else is the real model."""
-    real = httpx.Client(base_url=model_url, timeout=3_600)
-    real_id = real.get("/models").json()["data"][0]["id"]
-
-    def ask_real_model(call: Call) -> Say:
-        limit = ANSWER_TOKENS if call.kind == "chat" else call.body.get("max_tokens")
-        body = {"model": real_id, "messages": call.body["messages"], "max_tokens": limit, "temperature": 0.3, "seed": 1}
-        response = real.post("/chat/completions", json=body)
-        if response.is_error:
-            return Say(error=(response.status_code, response.json()))
-        choice = response.json()["choices"][0]
-        return Say(choice["message"]["content"], finish_reason=choice["finish_reason"])
-
     exchanges, facts = chat_with_facts(seed, tokens_out=70, distance=10), make_facts(seed)
     chat, model = arena.enter(contender, Workload("answers", "", ANSWER_WINDOW, exchanges))
-    model.chat = model.summarise = ask_real_model
+    model.chat = model.summarise = Relay(model_url, answer_tokens=ANSWER_TOKENS)
     chat.extras["messages"] = [ANSWER_PROMPT]
     turns = [arena.play(chat, exchange) for exchange in exchanges]
     right = []
