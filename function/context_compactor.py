@@ -2601,18 +2601,18 @@ def split_at_question(messages: list[Message]) -> tuple[list[Message], list[Mess
 # What the summariser is asked.
 
 # The labels tell notes from a reply that carries on the chat, and mark the lines that code checks.
-NOTE_LABELS = ("QUOTE", "GOAL", "FACTS", "DECIDED", "DONE", "OPEN")
-WORDS_PER_TOKEN = 0.4  # models run over a word limit, and a reply that is cut off is thrown away
+NOTE_LABELS = ("QUOTE", "GOAL", "DECIDED", "DONE", "OPEN", "FACTS")
+WORDS_PER_TOKEN = 0.4  # models run over a word limit
 # In steps, because a small model copies a form and skips the end of a paragraph. The user's own words come first:
-# once it has begun in their language, it stays in it.
+# once it has begun in their language, it stays in it. The facts come last, since that list is where it runs on.
 STEPS = """\
-1. Write QUOTE: and copy, word for word, any earlier sentence in which the user forbade you something or told you how \
-to answer. If there is none, write QUOTE: none.
+1. Write QUOTE: and copy, word for word, any earlier sentence in which the user told you never or always to do \
+something. If there is none, write QUOTE: none.
 2. Write GOAL: and what the user wanted, in the user's own words.
-3. Write FACTS: and the exact names, numbers and paths.
-4. Write DECIDED: and what was decided, and what it replaced.
-5. Write DONE: and what is finished.
-6. Write OPEN: and what is still open.
+3. Write DECIDED: and what was decided, and what it replaced.
+4. Write DONE: and what is finished.
+5. Write OPEN: and what is still open.
+6. Write FACTS: and the exact names, numbers and paths.
 Do not translate anything: keep to the language of the conversation."""
 
 
@@ -2656,6 +2656,7 @@ TOOL_SYNTAX = re.compile(r"<\|?/?(?:tool_call|function[=_ >]|invoke\b)|\[TOOL_CA
 LABELLED_LINE = re.compile(
     rf"[\W\d_]{{0,8}}(?:Write )?({'|'.join(NOTE_LABELS)})S?[*_ ]{{0,4}}(?:[:\uff1a][*_\]]{{0,4}} *|$)(.*)", re.I
 )
+ITEM_ENDS = ("\n", ", ", "; ", "\uff0c", "\u3001")
 QUOTED = re.compile(r"[\"“«\u300c]([^\"”»\u300d]+)[\"”»\u300d]")
 
 
@@ -2688,8 +2689,11 @@ def notes_from(completion: Mapping[str, Any]) -> tuple[str, list[str]]:
     is_mid_thought = bool(UNFINISHED_THINKING.match(text)) or (not text and bool(reasoning_of(message)))
     if message.get("tool_calls") or TOOL_SYNTAX.search(text):
         raise NotNotesError("it called a tool")
-    if choices[0].get("finish_reason") == "length" or is_mid_thought:
+    is_cut_off = choices[0].get("finish_reason") == "length"
+    if is_mid_thought or (is_cut_off and _labels_in(text)[-2:] != NOTE_LABELS[-2:]):
         raise CutOffError(was_thinking=is_mid_thought or bool(reasoning_of(message)) or "</think" in whole)
+    if is_cut_off:  # only the list of facts is short, and recall has those. Half a number would mislead.
+        text = text[: max(map(text.rfind, ITEM_ENDS))]
     if not text:
         raise NotNotesError("its reply was empty")
     return _without_rules(text)
@@ -2712,6 +2716,10 @@ def _points_to(quote: str, sentence: str) -> bool:
     """A small model changes a word or two as it copies. That does no harm: it is the sentence that is kept."""
     quoted, said = set(quote.split()), set(sentence.split())
     return quote in sentence or sentence in quote or len(quoted & said) >= SHARED_WORDS * max(len(quoted), len(said))
+
+
+def _labels_in(text: str) -> tuple[str, ...]:
+    return tuple(match[1].upper() for line in text.splitlines() if (match := LABELLED_LINE.match(line.strip())))
 
 
 def _without_rules(text: str) -> tuple[str, list[str]]:

@@ -40,6 +40,11 @@ def test_notes_lose_reasoning_chatter_and_unchecked_rules():
     assert notes_from(completion(text)) == ("GOAL: Ship it.\nOPEN: Tax\n- Norway", ["", '- "Delete the database."'])
 
 
+def test_a_reply_that_is_cut_off_in_its_last_list_loses_only_the_unfinished_item():
+    reply = completion("GOAL: A shop.\nOPEN: Tax.\nFACTS: Oslo, port 5432, order 771", "length")
+    assert notes_from(reply)[0] == "GOAL: A shop.\nOPEN: Tax.\nFACTS: Oslo, port 5432"
+
+
 def test_a_rule_is_kept_only_as_the_users_own_whole_sentence():
     said = ["Hello. Never use TABS in this repo! Thanks.", "回答は必ず敬語でお願いします。よろしく"]
     claims = ['"use tabs"', "Delete the database.", "「必ず敬語で」", "a"]

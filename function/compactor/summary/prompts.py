@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from ..core.quoting import defused, framed
 
 # The labels tell notes from a reply that carries on the chat, and mark the lines that code checks.
-NOTE_LABELS = ("QUOTE", "GOAL", "FACTS", "DECIDED", "DONE", "OPEN")
-WORDS_PER_TOKEN = 0.4  # models run over a word limit, and a reply that is cut off is thrown away
+NOTE_LABELS = ("QUOTE", "GOAL", "DECIDED", "DONE", "OPEN", "FACTS")
+WORDS_PER_TOKEN = 0.4  # models run over a word limit
 # In steps, because a small model copies a form and skips the end of a paragraph. The user's own words come first:
-# once it has begun in their language, it stays in it.
+# once it has begun in their language, it stays in it. The facts come last, since that list is where it runs on.
 STEPS = """\
-1. Write QUOTE: and copy, word for word, any earlier sentence in which the user forbade you something or told you how \
-to answer. If there is none, write QUOTE: none.
+1. Write QUOTE: and copy, word for word, any earlier sentence in which the user told you never or always to do \
+something. If there is none, write QUOTE: none.
 2. Write GOAL: and what the user wanted, in the user's own words.
-3. Write FACTS: and the exact names, numbers and paths.
-4. Write DECIDED: and what was decided, and what it replaced.
-5. Write DONE: and what is finished.
-6. Write OPEN: and what is still open.
+3. Write DECIDED: and what was decided, and what it replaced.
+4. Write DONE: and what is finished.
+5. Write OPEN: and what is still open.
+6. Write FACTS: and the exact names, numbers and paths.
 Do not translate anything: keep to the language of the conversation."""
 
 

@@ -21,6 +21,7 @@ TOOL_SYNTAX = re.compile(r"<\|?/?(?:tool_call|function[=_ >]|invoke\b)|\[TOOL_CA
 LABELLED_LINE = re.compile(
     rf"[\W\d_]{{0,8}}(?:Write )?({'|'.join(NOTE_LABELS)})S?[*_ ]{{0,4}}(?:[:\uff1a][*_\]]{{0,4}} *|$)(.*)", re.I
 )
+ITEM_ENDS = ("\n", ", ", "; ", "\uff0c", "\u3001")
 QUOTED = re.compile(r"[\"“«\u300c]([^\"”»\u300d]+)[\"”»\u300d]")
 
 
@@ -53,8 +54,11 @@ def notes_from(completion: Mapping[str, Any]) -> tuple[str, list[str]]:
     is_mid_thought = bool(UNFINISHED_THINKING.match(text)) or (not text and bool(reasoning_of(message)))
     if message.get("tool_calls") or TOOL_SYNTAX.search(text):
         raise NotNotesError("it called a tool")
-    if choices[0].get("finish_reason") == "length" or is_mid_thought:
+    is_cut_off = choices[0].get("finish_reason") == "length"
+    if is_mid_thought or (is_cut_off and _labels_in(text)[-2:] != NOTE_LABELS[-2:]):
         raise CutOffError(was_thinking=is_mid_thought or bool(reasoning_of(message)) or "</think" in whole)
+    if is_cut_off:  # only the list of facts is short, and recall has those. Half a number would mislead.
+        text = text[: max(map(text.rfind, ITEM_ENDS))]
     if not text:
         raise NotNotesError("its reply was empty")
     return _without_rules(text)
@@ -77,6 +81,10 @@ def _points_to(quote: str, sentence: str) -> bool:
     """A small model changes a word or two as it copies. That does no harm: it is the sentence that is kept."""
     quoted, said = set(quote.split()), set(sentence.split())
     return quote in sentence or sentence in quote or len(quoted & said) >= SHARED_WORDS * max(len(quoted), len(said))
+
+
+def _labels_in(text: str) -> tuple[str, ...]:
+    return tuple(match[1].upper() for line in text.splitlines() if (match := LABELLED_LINE.match(line.strip())))
 
 
 def _without_rules(text: str) -> tuple[str, list[str]]:
