@@ -60,7 +60,7 @@ from open_webui.utils.chat import generate_chat_completion
 from open_webui.utils.chat_id import is_saved_chat_id
 from open_webui.utils.models import check_model_access
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
-from redis.exceptions import LockError
+from redis.exceptions import RedisError
 from sqlalchemy import select, update
 from sqlalchemy.exc import SQLAlchemyError
 from starlette.datastructures import State as AppState
@@ -2756,10 +2756,9 @@ def log_fault(doing: str, error: BaseException, *, with_message: bool = False) -
 
 
 # ---- host/jobs.py
-# One summary job at a time for a chat, across all workers, with a pause after failures.
+# The work that goes on between a chat's turns, with a pause after failures.
 
 MAX_JOBS = 64  # each holds its chat in memory; a chat that finds no place tries again after its next turn
-LOCK_SECONDS = 10  # renewed while we live, so this is how long a dead worker holds up a chat's summary
 PAUSE_SECONDS = (30, 120, 600, 3_600)  # after one failure in a row, two, ...
 
 
@@ -2782,7 +2781,6 @@ class Jobs:
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()
         self._jobs: dict[Job, asyncio.Task[None]] = {}
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._failures: BoundedCache[Failures] = BoundedCache(10_000)
 
     def spawn(self, work: Coroutine[Any, Any, None], *, debug: bool) -> asyncio.Task[None]:
@@ -2810,15 +2808,6 @@ class Jobs:
             if unless_reading is None or not job.reads.holds(unless_reading):
                 self._jobs.pop(job).cancel()
 
-    @contextlib.asynccontextmanager
-    async def alone_on(self, chat: str, redis: Any) -> AsyncIterator[None]:
-        async with self._locks.setdefault(chat, asyncio.Lock()), contextlib.AsyncExitStack() as stack:
-            if redis is not None:
-                lock = redis.lock(f"{LOCK_PREFIX}:{chat}", timeout=LOCK_SECONDS, raise_on_release_error=False)
-                await stack.enter_async_context(lock)
-                stack.callback(self.spawn(_keep_renewed(lock), debug=False).cancel)
-            yield
-
     def is_paused(self, chat: str, summariser: str) -> bool:
         failures = self._failures.get((chat, summariser))
         return failures is not None and time.monotonic() < failures.paused_until
@@ -2832,14 +2821,42 @@ class Jobs:
         self._failures.put((chat, summariser), Failures(count + 1, failure, paused_until) if failure else Failures())
 
 
-async def _keep_renewed(lock: Any) -> None:
-    with contextlib.suppress(LockError):  # lost it: at worst, a span is summarised twice
-        while True:
-            await asyncio.sleep(LOCK_SECONDS / 3)
-            await lock.reacquire()
-
-
 JOBS = Jobs()
+
+
+# ---- host/locks.py
+# One summary pass at a time for a chat, across all workers. Without the lock, a span is at worst summarised twice.
+
+LOCK_SECONDS = 10  # renewed while we live, so this is how long a dead worker holds up a chat's summary
+MAX_RENEWALS = 2  # the host's pool has 100 connections, and a turn that finds none free fails
+
+_worker_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+_renewals = asyncio.Semaphore(MAX_RENEWALS)
+
+
+@contextlib.asynccontextmanager
+async def alone_on(chat: str, redis: Any) -> AsyncIterator[None]:
+    async with _worker_locks.setdefault(chat, asyncio.Lock()), contextlib.AsyncExitStack() as stack:
+        if redis is not None:
+            lock = redis.lock(f"{LOCK_PREFIX}:{chat}", timeout=LOCK_SECONDS)
+            with contextlib.suppress(RedisError):
+                await lock.acquire()
+                stack.push_async_callback(_release, lock, asyncio.create_task(_keep_renewed(lock)))
+        yield
+
+
+async def _keep_renewed(lock: Any) -> None:
+    while True:
+        await asyncio.sleep(LOCK_SECONDS / 3)
+        with contextlib.suppress(RedisError):
+            async with _renewals:
+                await lock.reacquire()
+
+
+async def _release(lock: Any, renewing: asyncio.Task[None]) -> None:
+    renewing.cancel()
+    with contextlib.suppress(RedisError):
+        await lock.release()
 
 
 # ---- summary/plan.py
@@ -2948,6 +2965,7 @@ def options_of(body: dict[str, Any]) -> dict[str, Any]:
 # Keeps background model calls few, and out of the way of users' turns.
 
 MAX_BACKGROUND_CALLS = 16
+PLACE_SECONDS = 30  # a slower call goes on, but gives up its place: a few that hang must not stall every chat
 FIRST_PATIENCE_SECONDS = 2
 LONGEST_PATIENCE_SECONDS = 240
 
@@ -3020,8 +3038,12 @@ def slot_of(runtime: str, hang_up_seconds: float) -> Slot:
 async def call_in_background(slot: Slot | None, make_call: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
     if slot:
         return await slot.between_turns(make_call)
-    async with _background_calls:
-        return await make_call()
+    async with contextlib.AsyncExitStack() as stack:
+        async with _background_calls:
+            call = asyncio.create_task(make_call())
+            stack.callback(call.cancel)
+            await asyncio.wait([call], timeout=PLACE_SECONDS)
+        return await call
 
 
 # ---- host/models.py
@@ -4024,7 +4046,7 @@ async def run_pass(turn: Turn, scene: Scene, end: int, *, in_background: bool, r
 
     try:
         try:
-            async with asyncio.timeout(limit), JOBS.alone_on(turn.store.key, caller.request.app.state.redis):
+            async with asyncio.timeout(limit), alone_on(turn.store.key, caller.request.app.state.redis):
                 scene = replace(scene, state=await turn.store.load())  # whoever held the lock may have done the work
                 summariser = await Summariser.for_scene(turn, scene, in_background=in_background)
                 notes = [note for note in scene.notes if not refocus or note.focus == scene.log.focuses[-1]]

@@ -113,8 +113,14 @@ def test_a_user_sets_a_valve_and_types_the_commands(rig, open_page):
         expect(box).to_have_text(completed)
         page.keyboard.press("Enter")
 
-    box.fill("/pin Prices are in <b>euros</b>.")
+    box.click()
+    page.keyboard.type("/pin", delay=40)
+    expect(page.locator("#suggestions-container")).to_contain_text("pin")
     page.keyboard.press("Enter")
+    page.locator("#input-variable-0").fill("Prices are in <b>euros</b>.")
+    page.get_by_role("button", name="Save", exact=True).click()
+    expect(box).to_contain_text("/pin Prices are in")
+    box.press("Enter")
     expect(page.get_by_text("Pinned. It stays in every request")).to_be_visible()
     type_command("/context", "/context show")
     expect(page.frame_locator("iframe").last.get_by_text("of 8,000 tokens")).to_be_visible()
@@ -137,7 +143,7 @@ def test_a_user_sets_a_valve_and_types_the_commands(rig, open_page):
     expect(page.get_by_text("Your valve compact_at is ignored").first).to_be_visible()
     until(lambda: len(model.of_kind("chat")) == 12)
     sent = model.of_kind("chat")[-1].text
-    assert answers_in(sent) == [23] and "euros" in sent and "/context" not in sent
+    assert answers_in(sent) == [23] and "Prices are in <b>euros</b>." in sent and "/context" not in sent
 
     phone = open_page(rig.user, f"/c/{chat.id}", width=390, height=800, theme="dark")
     expect(phone.get_by_text("Your messages are unchanged")).to_be_visible()

@@ -3,6 +3,7 @@
 import time
 
 import pytest
+from redis import Redis
 
 from chats import turns
 from compactor_tools.api import Api
@@ -60,6 +61,17 @@ def test_compact_on_both_workers_at_once_is_done_once(workers):
     replies = [each.post(each.question("/compact now"))[0] for each in (chat, on(second_tab, chat))]
     until(lambda: all(reply.text for reply in replies))
     assert all(reply.text.startswith("Compacted 9") for reply in replies) and len(model.calls) == 1
+
+
+def test_a_redis_that_fails_on_the_lock_costs_no_summary(workers):
+    rig, _ = workers
+    chat = rig.chat(rig.model(), turns(10))
+    with Redis.from_url(rig.host.env["REDIS_URL"]) as redis:
+        redis.execute_command("ACL SETUSER default -evalsha")  # which renews and releases a lock
+        try:
+            assert chat.send("/compact now").text.startswith("Compacted 9")
+        finally:
+            redis.execute_command("ACL SETUSER default +evalsha")
 
 
 def test_a_worker_that_dies_holding_the_lock_does_not_stall_the_chat(workers, gate):

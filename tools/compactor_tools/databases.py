@@ -38,7 +38,7 @@ def databases() -> Iterator[dict[str, str]]:
         init = [INITDB, "-D", folder, "-U", "webui", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]
         subprocess.run(init, check=True, capture_output=True, cwd=folder, **owner)
         address = ["-h", "127.0.0.1", "-p", sql_port]
-        postgres = [str(programs / "postgres"), "-D", folder, "-k", folder, *address]
+        postgres = [str(programs / "postgres"), "-D", folder, "-k", folder, "-N", "400", *address]
         redis = ["redis-server", "--bind", "127.0.0.1", "--port", redis_port, "--save", ""]
         with (
             _serving(postgres, [str(programs / "pg_isready"), *address], cwd=folder, **owner),

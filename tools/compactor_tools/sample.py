@@ -42,7 +42,6 @@ class Exchange:
     answer: str
     reads: list[tuple[str, str]] = field(default_factory=list)
     """Files that the model reads, one tool round each, before it answers."""
-    needs_past: bool = False
 
 
 def _items(text: str) -> list[str]:

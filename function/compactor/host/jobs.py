@@ -1,23 +1,17 @@
-"""One summary job at a time for a chat, across all workers, with a pause after failures."""
+"""The work that goes on between a chat's turns, with a pause after failures."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakValueDictionary
-
-from redis.exceptions import LockError
 
 from ..core.cache import BoundedCache
 from ..core.log import Log
 from ..core.state import Anchor
 from .logs import log_fault
-from .webui import LOCK_PREFIX
 
 MAX_JOBS = 64  # each holds its chat in memory; a chat that finds no place tries again after its next turn
-LOCK_SECONDS = 10  # renewed while we live, so this is how long a dead worker holds up a chat's summary
 PAUSE_SECONDS = (30, 120, 600, 3_600)  # after one failure in a row, two, ...
 
 
@@ -40,7 +34,6 @@ class Jobs:
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()
         self._jobs: dict[Job, asyncio.Task[None]] = {}
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._failures: BoundedCache[Failures] = BoundedCache(10_000)
 
     def spawn(self, work: Coroutine[Any, Any, None], *, debug: bool) -> asyncio.Task[None]:
@@ -68,15 +61,6 @@ class Jobs:
             if unless_reading is None or not job.reads.holds(unless_reading):
                 self._jobs.pop(job).cancel()
 
-    @contextlib.asynccontextmanager
-    async def alone_on(self, chat: str, redis: Any) -> AsyncIterator[None]:
-        async with self._locks.setdefault(chat, asyncio.Lock()), contextlib.AsyncExitStack() as stack:
-            if redis is not None:
-                lock = redis.lock(f"{LOCK_PREFIX}:{chat}", timeout=LOCK_SECONDS, raise_on_release_error=False)
-                await stack.enter_async_context(lock)
-                stack.callback(self.spawn(_keep_renewed(lock), debug=False).cancel)
-            yield
-
     def is_paused(self, chat: str, summariser: str) -> bool:
         failures = self._failures.get((chat, summariser))
         return failures is not None and time.monotonic() < failures.paused_until
@@ -88,13 +72,6 @@ class Jobs:
         count = (self._failures.get((chat, summariser)) or Failures()).count
         paused_until = time.monotonic() + PAUSE_SECONDS[min(count, len(PAUSE_SECONDS) - 1)]
         self._failures.put((chat, summariser), Failures(count + 1, failure, paused_until) if failure else Failures())
-
-
-async def _keep_renewed(lock: Any) -> None:
-    with contextlib.suppress(LockError):  # lost it: at worst, a span is summarised twice
-        while True:
-            await asyncio.sleep(LOCK_SECONDS / 3)
-            await lock.reacquire()
 
 
 JOBS = Jobs()

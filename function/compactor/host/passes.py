@@ -7,6 +7,7 @@ from ..core.scene import Scene
 from ..summary.replies import SummaryError
 from .caller import status_event
 from .jobs import JOBS
+from .locks import alone_on
 from .logs import logger
 from .summariser import Summariser
 from .turn import Turn
@@ -27,7 +28,7 @@ async def run_pass(turn: Turn, scene: Scene, end: int, *, in_background: bool, r
 
     try:
         try:
-            async with asyncio.timeout(limit), JOBS.alone_on(turn.store.key, caller.request.app.state.redis):
+            async with asyncio.timeout(limit), alone_on(turn.store.key, caller.request.app.state.redis):
                 scene = replace(scene, state=await turn.store.load())  # whoever held the lock may have done the work
                 summariser = await Summariser.for_scene(turn, scene, in_background=in_background)
                 notes = [note for note in scene.notes if not refocus or note.focus == scene.log.focuses[-1]]

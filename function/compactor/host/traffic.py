@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 MAX_BACKGROUND_CALLS = 16
+PLACE_SECONDS = 30  # a slower call goes on, but gives up its place: a few that hang must not stall every chat
 FIRST_PATIENCE_SECONDS = 2
 LONGEST_PATIENCE_SECONDS = 240
 
@@ -79,5 +80,9 @@ def slot_of(runtime: str, hang_up_seconds: float) -> Slot:
 async def call_in_background(slot: Slot | None, make_call: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
     if slot:
         return await slot.between_turns(make_call)
-    async with _background_calls:
-        return await make_call()
+    async with contextlib.AsyncExitStack() as stack:
+        async with _background_calls:
+            call = asyncio.create_task(make_call())
+            stack.callback(call.cancel)
+            await asyncio.wait([call], timeout=PLACE_SECONDS)
+        return await call

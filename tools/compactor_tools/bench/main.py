@@ -89,12 +89,7 @@ def run_benchmarks(options: Options, console: Console) -> None:
         if "overhead" in chosen:
             table("The filter's own cost", "measure | idle filter | Context Compactor | ratio", _overhead_rows(arena))
         if "load" in chosen and host.process:
-            steps = under_load(arena, OURS, host.process.pid)
-            table(
-                "Load",
-                "turns | failed | summary calls | host memory",
-                ([*row[:3], f"{row[3]:.0f} MB"] for row in steps),
-            )
+            table("Load", "turns | failed | summary calls | host memory", _load_rows(arena, host.process.pid))
         if faults := re.findall(r"Context Compactor failed.*", host.log.read_text(errors="replace")):
             raise HostError(f"The filter logged {len(faults)} faults, so its figures are unsound: {faults[0]}")
 
@@ -156,6 +151,13 @@ def _memory_row(name: str, contender: Contender, found: Recalled) -> list[object
     needless += f" / {found.off_topic:.0%}" if needless and found.off_topic is not None else ""
     rule = {True: "word for word", False: "lost", None: ""}[found.has_rule]
     return [name, contender.name, f"{found.share:.1%}", found.asked, needless, found.summaries, rule]
+
+
+def _load_rows(arena: Arena, host_pid: int) -> Rows:
+    return [
+        [turns, f"{len(errors)}, the last with {errors[-1][:80]}" if errors else 0, summaries, f"{megabytes:.0f} MB"]
+        for turns, errors, summaries, megabytes in under_load(arena, OURS, host_pid)
+    ]
 
 
 def _overhead_rows(arena: Arena) -> Rows:

@@ -58,8 +58,9 @@ class Filter:
         await watch["task"]
         return {**body, "longest_pause": watch["longest"]}
 """
-# One worker answers 200 turns slowly, and the host's own time limits must not be what fails them.
-LOAD_SETTINGS = {"DATABASE_POOL_SIZE": "40", "DATABASE_POOL_TIMEOUT": "600", "WEBSOCKET_SERVER_PING_TIMEOUT": "600"}
+# The host's own limits must not be what fails a turn. It holds one connection while it asks for a second, so it
+# deadlocks when as many turns start at once as its pool has connections.
+LOAD_SETTINGS = {"DATABASE_POOL_SIZE": "300", "DATABASE_POOL_TIMEOUT": "120", "WEBSOCKET_SERVER_PING_TIMEOUT": "600"}
 LOAD_CHATS, LOAD_TURNS, LOAD_FAULT_RATE = 200, 10, 0.2
 
 
@@ -97,8 +98,8 @@ def longest_pause(arena: Arena, contender: Contender) -> float:
     return max(float(call.body["longest_pause"]) for call in model.of_kind("chat")[1:])
 
 
-def under_load(arena: Arena, contender: Contender, host_pid: int) -> Iterator[tuple[int, int, int, float]]:
-    """Turns so far, failed turns, summary calls and the host's megabytes, after each turn of 200 concurrent chats."""
+def under_load(arena: Arena, contender: Contender, host_pid: int) -> Iterator[tuple[int, list[str], int, float]]:
+    """Turns so far, their errors, summary calls and the host's megabytes, after each turn of 200 concurrent chats."""
     first, model = arena.enter(contender, Workload("load", "", 4_096, []))
     rng, over = random.Random(0), threading.Event()
 
@@ -111,16 +112,16 @@ def under_load(arena: Arena, contender: Contender, host_pid: int) -> Iterator[tu
     model.listing, model.summarise = None, unreliable  # as a hosted model, whose summaries run beside the turns
     model.chat = lambda call: Say(rng.choice(exchanges).answer)
     arena.admin.models()
-    failed = 0
+    errors: list[str] = []
     with Tab(arena.admin) as tab, ThreadPoolExecutor(LOAD_CHATS) as pool:
         chats = [Chat(copy.copy(tab), first.model) for _ in range(LOAD_CHATS)]
         for chat in chats:  # one socket, but an HTTP client each: httpx's pool fails under this many threads
             chat.tab.api = Api(tab.api.url, tab.api.token)
         for turn in range(LOAD_TURNS):
             questions = [exchange.question for exchange in exchanges[turn::LOAD_TURNS]]
-            failed += sum(bool(reply.error) for reply in pool.map(Chat.send, chats, questions))
+            errors += [reply.error for reply in pool.map(Chat.send, chats, questions) if reply.error]
             time.sleep(2)
             arena.on_turn()
             megabytes = psutil.Process(host_pid).memory_info().rss / 1e6
-            yield (turn + 1) * LOAD_CHATS, failed, len(model.of_kind("summary")), megabytes
+            yield (turn + 1) * LOAD_CHATS, errors, len(model.of_kind("summary")), megabytes
     over.set()

@@ -101,7 +101,6 @@ def _asking_about_the_past(exchanges: list[Exchange], seed: int) -> list[Exchang
     for number, fact in enumerate(facts):
         mention_in_passing(exchanges[number // 3 * 4 + number % 3], fact.mention)
         exchanges[4 * number + 3].question = fact.request
-        exchanges[4 * number + 3].needs_past = True
     return exchanges
 
 
