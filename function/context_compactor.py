@@ -2758,7 +2758,7 @@ def log_fault(doing: str, error: BaseException, *, with_message: bool = False) -
 # ---- host/jobs.py
 # The work that goes on between a chat's turns, with a pause after failures.
 
-MAX_JOBS = 64  # each holds its chat in memory; a chat that finds no place tries again after its next turn
+MAX_CHATS = 64  # a job holds its chat in memory; a chat that finds no place tries again after its next turn
 PAUSE_SECONDS = (30, 120, 600, 3_600)  # after one failure in a row, two, ...
 
 
@@ -2798,7 +2798,7 @@ class Jobs:
         """Behind a job that is running, only the newest one waits."""
         for waiting in [other for other in self._jobs if (other.chat, other.model) == (job.chat, job.model)][1:]:
             self._jobs.pop(waiting).cancel()
-        if len(self._jobs) < MAX_JOBS:
+        if len({job.chat, *(other.chat for other in self._jobs)}) <= MAX_CHATS:
             self._jobs[job] = self.spawn(work(), debug=debug)
             self._jobs[job].add_done_callback(lambda _: self._jobs.pop(job, None))
 

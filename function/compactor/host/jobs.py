@@ -11,7 +11,7 @@ from ..core.log import Log
 from ..core.state import Anchor
 from .logs import log_fault
 
-MAX_JOBS = 64  # each holds its chat in memory; a chat that finds no place tries again after its next turn
+MAX_CHATS = 64  # a job holds its chat in memory; a chat that finds no place tries again after its next turn
 PAUSE_SECONDS = (30, 120, 600, 3_600)  # after one failure in a row, two, ...
 
 
@@ -51,7 +51,7 @@ class Jobs:
         """Behind a job that is running, only the newest one waits."""
         for waiting in [other for other in self._jobs if (other.chat, other.model) == (job.chat, job.model)][1:]:
             self._jobs.pop(waiting).cancel()
-        if len(self._jobs) < MAX_JOBS:
+        if len({job.chat, *(other.chat for other in self._jobs)}) <= MAX_CHATS:
             self._jobs[job] = self.spawn(work(), debug=debug)
             self._jobs[job].add_done_callback(lambda _: self._jobs.pop(job, None))
 

@@ -89,7 +89,9 @@ def run_benchmarks(options: Options, console: Console) -> None:
         if "overhead" in chosen:
             table("The filter's own cost", "measure | idle filter | Context Compactor | ratio", _overhead_rows(arena))
         if "load" in chosen and host.process:
-            table("Load", "turns | failed | summary calls | host memory", _load_rows(arena, host.process.pid))
+            table(
+                "Load", "contender | turns | failed | summary calls | host memory", _load_rows(arena, host.process.pid)
+            )
         if faults := re.findall(r"Context Compactor failed.*", host.log.read_text(errors="replace")):
             raise HostError(f"The filter logged {len(faults)} faults, so its figures are unsound: {faults[0]}")
 
@@ -154,10 +156,13 @@ def _memory_row(name: str, contender: Contender, found: Recalled) -> list[object
 
 
 def _load_rows(arena: Arena, host_pid: int) -> Rows:
-    return [
-        [turns, f"{len(errors)}, the last with {errors[-1][:80]}" if errors else 0, summaries, f"{megabytes:.0f} MB"]
-        for turns, errors, summaries, megabytes in under_load(arena, OURS, host_pid)
-    ]
+    """The idle filter goes first, in a window that needs no compaction, to show what the host itself takes."""
+    rows: Rows = []
+    for contender, window in ((IDLE, 32_768), (OURS, 4_096)):
+        for turns, errors, summaries, megabytes in under_load(arena, contender, window, host_pid):
+            failed = f"{len(errors)}, the last with {errors[-1][:80]}" if errors else 0
+            rows.append([contender.name, turns, failed, summaries, f"{megabytes:.0f} MB"])
+    return rows
 
 
 def _overhead_rows(arena: Arena) -> Rows:

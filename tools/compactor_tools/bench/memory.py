@@ -80,6 +80,7 @@ def real_answers(arena: Arena, contender: Contender, seed: int, model_url: str) 
     exchanges, facts = chat_with_facts(seed, tokens_out=70, distance=10), make_facts(seed)
     chat, model = arena.enter(contender, Workload("answers", "", ANSWER_WINDOW, exchanges))
     model.chat = model.summarise = Relay(model_url, answer_tokens=ANSWER_TOKENS)
+    model.window *= 2  # the real runtime is the judge; ours would refuse the built-in's summaries for their max_tokens
     chat.extras["messages"] = [ANSWER_PROMPT]
     turns = [arena.play(chat, exchange) for exchange in exchanges]
     right = []

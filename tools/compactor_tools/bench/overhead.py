@@ -98,9 +98,11 @@ def longest_pause(arena: Arena, contender: Contender) -> float:
     return max(float(call.body["longest_pause"]) for call in model.of_kind("chat")[1:])
 
 
-def under_load(arena: Arena, contender: Contender, host_pid: int) -> Iterator[tuple[int, list[str], int, float]]:
+def under_load(
+    arena: Arena, contender: Contender, window: int, host_pid: int
+) -> Iterator[tuple[int, list[str], int, float]]:
     """Turns so far, their errors, summary calls and the host's megabytes, after each turn of 200 concurrent chats."""
-    first, model = arena.enter(contender, Workload("load", "", 4_096, []))
+    first, model = arena.enter(contender, Workload("load", "", window, []))
     rng, over = random.Random(0), threading.Event()
 
     def unreliable(call: Call) -> Say:
