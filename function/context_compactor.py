@@ -1,7 +1,7 @@
 """
 title: Context Compactor
 description: Long chats that fit the model's window and forget nothing, with /compact, /context and /pin.
-version: 0.1.0
+version: 0.2.0
 license: MIT
 required_open_webui_version: 0.12.1
 """
@@ -3377,7 +3377,8 @@ MAX_QUERY_TERMS = 120
 SHARE_AT_DISTANCE = {-3: 0.2, -2: 0.3, -1: 0.4, 0: 1, 1: 0.6, 2: 0.45, 3: 0.3}
 VALUE_BONUS = 1.25  # of passages that match alike, the one with the number or path is likelier to be wanted
 WEAKEST_SHARE = 0.12  # of the best passage's score
-WEAKEST_BESIDE_VALUE = 0.6  # when the best one holds an exact value, little else is needed
+# When the best one holds an exact value, little prose is needed, but the message may ask for a second value.
+WEAKEST_BESIDE_VALUE = (0.6, 0.25)
 MAX_CANDIDATES = 80
 LEADING_HITS = 2  # these come with their neighbours and corrections
 MAX_VALUE_MENTIONS = 6
@@ -3418,8 +3419,8 @@ def ranked_passages(index: PassageIndex, log: Log, terms: Sequence[TermMatches],
     for passage in with_value:
         scores[passage] *= VALUE_BONUS
     ranked.sort(key=scores.__getitem__, reverse=True)
-    weakest = WEAKEST_BESIDE_VALUE if with_value.intersection(ranked[:1]) else WEAKEST_SHARE
-    ranked = [passage for passage in ranked if scores[passage] >= weakest * scores[ranked[0]]]
+    prose, value = WEAKEST_BESIDE_VALUE if with_value.intersection(ranked[:1]) else (WEAKEST_SHARE, WEAKEST_SHARE)
+    ranked = [at for at in ranked if scores[at] >= (value if at in with_value else prose) * scores[ranked[0]]]
     leading = ranked[:LEADING_HITS]
     corrections = [later for hit in leading for later in _later_mentions(index, log, hit) if is_hidden(later)]
     neighbours = [neighbour for hit in leading for neighbour in _neighbours(index, hit, is_hidden)]

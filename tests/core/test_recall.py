@@ -41,6 +41,13 @@ def test_an_answer_that_shares_no_word_comes_with_the_exchange_that_led_to_it():
     assert "From a racetrack." in recalled(said, "Where did I adopt my greyhound?")
 
 
+def test_a_request_for_two_values_gets_both():
+    said = [user("The staging message broker listens on port 61616."), assistant("Noted."), *turns(3, start=90)]
+    said += [user("The garage code is 4471."), assistant("Noted.")]
+    text = recalled(said, "Which port does the staging message broker listen on, and what is the garage code?")
+    assert "61616" in text and "4471" in text
+
+
 def test_a_correction_comes_too_and_after_the_value():
     said = [user("The broker listens on port 61616."), assistant("Noted."), *turns(3, start=90)]
     said += [user("Scrap 61616, I meant 61617."), assistant("Noted.")]
