@@ -128,7 +128,7 @@ def test_check_reports_the_set_up_and_what_survived_and_cleans_up(rig):
         "Every request fitted",
     ):
         assert expected in output
-    assert output.count("Compacted") == 2 and output.count("yes") == 4
+    assert output.count("Compacted") == 2 and output.count("yes") == 5  # all four answers, and the file name's trace
     promised = int(output.partition("up to about ")[2].split()[0].replace(",", ""))
     assert sum(call.prompt + call.output for call in model.calls) <= promised
     assert rig.admin.get("/api/v1/chats/") == chats

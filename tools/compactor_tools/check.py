@@ -21,6 +21,10 @@ class Detail:
     question: str
     answer: str
 
+    def is_in(self, text: str) -> bool:
+        """Not as part of a longer number."""
+        return bool(re.search(rf"(?<!\d){re.escape(self.answer)}(?!\d)", text, re.IGNORECASE))
+
 
 DETAILS = (
     Detail("file name", "The importer is in stock_sync_v7.py.", "Which file holds the importer?", "stock_sync_v7"),
@@ -84,6 +88,6 @@ def run_check(chat: Chat, announce: Callable[[str], None]) -> Findings:
     for detail in DETAILS:
         chat.leaf = leaf  # each on its own branch, so that no answer helps the next
         answer = step(f"ask for the {detail.kind}", f"{detail.question} Reply in one sentence.").text
-        findings.in_summary[detail.kind] = detail.answer.casefold() in summary.casefold()
-        findings.in_answer[detail.kind] = detail.answer.casefold() in answer.casefold()
+        findings.in_summary[detail.kind] = detail.is_in(summary)
+        findings.in_answer[detail.kind] = detail.is_in(answer)
     return findings
