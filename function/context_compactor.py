@@ -37,6 +37,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from heapq import nlargest
 from itertools import filterfalse, groupby, islice, pairwise
+from math import fsum
 from typing import Any, Generic, Literal, NamedTuple, ParamSpec, Self, TypeVar
 from urllib.parse import urlparse
 from uuid import uuid4
@@ -3176,6 +3177,7 @@ CAMEL_PARTS = regex.compile(r"\p{Lu}?\p{Ll}+|\p{Lu}+(?!\p{Ll})")
 EXACT_VALUE = regex.compile(
     r"\d{3}|\d\d(?![%\p{Ll}])|\d[.,]\d|\p{Latin}\d|\w[_@\\]\w|[\s.]/\w|\w\.\p{Ll}{2}|\p{Ll}\p{Lu}|`\w"
 )
+QUESTION_MARKS = ("?", "\uff1f", "\u061f")
 SENTENCE_BREAKS = (". ", "! ", "? ", "\u3002", "; ", ", ", " ")
 # Like FTS5's stemmer, this only sharpens English. In other languages, frequency in the chat does the same job.
 FUNCTION_WORDS = frozenset(
@@ -3187,6 +3189,17 @@ FUNCTION_WORDS = frozenset(
     already continue earlier explain get give go good great hello help hi let longer make need next nice ok okay please
     really remind say see shorter simply sound sounds suggest sure tell thank thanks use want well yeah yes""".split()  # noqa: SIM905
 )
+
+
+class Sentence(NamedTuple):
+    terms: list[str]
+    asks: bool
+
+
+def sentences_of(message: str) -> list[Sentence]:
+    """A message that ends without any mark may be a question too."""
+    parts = SENTENCE_END.split(message.rstrip() + "?" * message.rstrip()[-1:].isalnum())
+    return [Sentence(terms, any(map(part.__contains__, QUESTION_MARKS))) for part in parts if (terms := terms_of(part))]
 
 
 def passage_spans(text: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
@@ -3216,6 +3229,10 @@ def terms_of(text: str) -> list[str]:
 def holds_exact_value(text: str) -> bool:
     """A number, path, address or identifier."""
     return bool(EXACT_VALUE.search(text))
+
+
+def sentences_with_values(text: str) -> str:
+    return " ".join(filter(holds_exact_value, SENTENCE_END.split(text)))
 
 
 def stem_prefix(term: str) -> str | None:
@@ -3323,49 +3340,79 @@ class PassageIndex:
 BRIEF_MESSAGE_TERMS = 14
 RARE_MENTIONS = 4
 BEST_PASSAGES = 30
-# How much of a sentence, by the rarity of its terms, one hidden passage must account for. A long message needs
-# more, because each of its sentences has a chance to match by accident.
-A_TRACE, ABOUT_HALF, NEARLY_ALL = 0.14, 0.45, 0.85
+# How much of a text, by the rarity of its terms, one hidden passage must account for. A long message needs more,
+# because each of its sentences has a chance to match by accident.
+A_TRACE, A_FIFTH, A_THIRD, ABOUT_HALF, MOST, NEARLY_ALL = 0.14, 0.2, 0.33, 0.45, 0.7, 0.85
 
 IsHidden = Callable[[int], bool]
 
 
-def referring_terms(
-    index: PassageIndex, log: Log, sentences: list[list[str]], found: dict[str, TermMatches], is_hidden: IsHidden
-) -> list[str]:
-    """The terms of the sentences that refer to hidden text."""
-    is_brief = sum(map(len, sentences)) <= BRIEF_MESSAGE_TERMS
-    # What the last exchange mentions is the present topic, however often it came up before.
-    present = {
-        term
-        for term, match in found.items()
-        if any(index.entry_of[passage] >= log.last_exchange and not is_hidden(passage) for passage in match.scores)
-    }
+@dataclass(frozen=True)
+class Overlap:
+    """What one hidden passage has in common with a text."""
 
-    def refers(terms: list[str]) -> bool:
-        shared: dict[int, list[str]] = defaultdict(list)
+    terms: int
+    share: float
+    rare_terms: int
+    share_beside_value: float
+    """Counts only a sentence of the passage that holds an exact value, and only if a rare term is in it."""
+
+
+@dataclass(frozen=True)
+class Gate:
+    index: PassageIndex
+    log: Log
+    found: dict[str, TermMatches]
+    is_hidden: IsHidden
+
+    def referring_terms(self, sentences: Sequence[Sentence]) -> list[str]:
+        """The terms to search for, or none if the message doesn't refer to hidden text."""
+        if sum(len(sentence.terms) for sentence in sentences) > BRIEF_MESSAGE_TERMS:
+            return self._terms(filter(self._refers_in_long_message, sentences))
+        return self._terms(sentences) if self._refers_in_brief(sentences) else []
+
+    def _refers_in_brief(self, sentences: Sequence[Sentence]) -> bool:
+        # Asked for in other words, an exact value may share a single word with the request.
+        return any(
+            overlap.share >= (A_TRACE if overlap.terms >= 2 else NEARLY_ALL) for overlap in self._overlaps(sentences)
+        ) or any(overlap.share_beside_value >= A_FIFTH for one in sentences for overlap in self._overlaps([one]))
+
+    def _refers_in_long_message(self, sentence: Sentence) -> bool:
+        beside_value, rare_terms, share = (A_THIRD, 1, MOST) if sentence.asks else (ABOUT_HALF, 2, NEARLY_ALL)
+        return any(
+            overlap.share_beside_value >= beside_value
+            or (overlap.terms >= 2 and overlap.rare_terms >= rare_terms and overlap.share >= share)
+            for overlap in self._overlaps([sentence])
+        )
+
+    def _overlaps(self, sentences: Sequence[Sentence]) -> Iterator[Overlap]:
+        terms = self._terms(sentences)
+        pointers = {term for one in sentences for term in self._terms([one]) if self._points_back(term, one)}
+        shared: dict[int, set[str]] = defaultdict(set)
         for term in terms:
-            for passage in filter(is_hidden, found[term].scores):
-                shared[passage].append(term)
-        whole = sum(found[term].weight for term in terms)
-        shares = {at: sum(found[t].weight for t in common if t not in present) / whole for at, common in shared.items()}
-        for passage in nlargest(BEST_PASSAGES, shares, key=shares.__getitem__):
-            share, common = shares[passage], shared[passage]
-            rare = sum(len(found[term].scores) <= RARE_MENTIONS for term in common if term not in present)
-            has_value = holds_exact_value(index.text(log, passage))
-            if not is_brief:
-                is_match = (rare >= 2 and share >= NEARLY_ALL) or (rare and has_value and share >= ABOUT_HALF)
-            elif len(common) >= 2:
-                is_match = share >= A_TRACE
-            else:  # asked for in other words, an exact value may share a single word with the request
-                is_match = (rare and has_value and share >= A_TRACE) or ((rare or has_value) and share >= NEARLY_ALL)
-            if is_match:
-                return True
-        return False
+            for passage in filter(self.is_hidden, self.found[term].scores):
+                shared[passage].add(term)
+        whole = self._weight(terms)
+        for passage in nlargest(BEST_PASSAGES, shared, key=lambda at: self._weight(shared[at] & pointers)):
+            common = shared[passage] & pointers
+            rare = {term for term in common if len(self.found[term].scores) <= RARE_MENTIONS}
+            values = sentences_with_values(self.index.text(self.log, passage)).lower() if rare else ""
+            beside = {term for term in common if (stem_prefix(term) or term) in values}
+            by_value = self._weight(beside) if beside & rare else 0
+            yield Overlap(len(shared[passage]), self._weight(common) / whole, len(rare), by_value / whole)
 
-    sentences = [[term for term in dict.fromkeys(terms) if term in found] for terms in sentences]
-    referring = [terms for terms in sentences if refers(terms)]
-    return list(dict.fromkeys(term for terms in (sentences if referring and is_brief else referring) for term in terms))
+    def _points_back(self, term: str, sentence: Sentence) -> bool:
+        """The last exchange is the present topic. Short of a question, so is anything else that the prompt shows."""
+        if term.isdigit() and len(term) < 3:
+            return False
+        since = self.log.last_exchange if sentence.asks else 0
+        return all(self.is_hidden(at) or self.index.entry_of[at] < since for at in self.found[term].scores)
+
+    def _terms(self, sentences: Iterable[Sentence]) -> list[str]:
+        return list(dict.fromkeys(term for sentence in sentences for term in sentence.terms if term in self.found))
+
+    def _weight(self, terms: Iterable[str]) -> float:
+        return fsum(self.found[term].weight for term in terms)
 
 
 # ---- recall/search.py
@@ -3400,9 +3447,9 @@ def recall_text(index: PassageIndex, scene: Scene, layout: Layout, tokens: int) 
         is_masked = at < layout.masked and scene.is_maskable(log.entries[at])
         return layout.head <= at < layout.cut or is_masked or at in layout.clips
 
-    sentences = [terms for part in SENTENCE_END.split(head_and_tail(message, QUERY_CHARS)) if (terms := terms_of(part))]
-    found = index.matches(list(dict.fromkeys(term for terms in sentences for term in terms))[-MAX_QUERY_TERMS:])
-    query = referring_terms(index, log, sentences, found, is_hidden)
+    sentences = sentences_of(head_and_tail(message, QUERY_CHARS))
+    found = index.matches(list(dict.fromkeys(term for one in sentences for term in one.terms))[-MAX_QUERY_TERMS:])
+    query = Gate(index, log, found, is_hidden).referring_terms(sentences)
     ranked = ranked_passages(index, log, [found[term] for term in query], is_hidden)
     record = scene.record(layout) if layout.cut > layout.head else ""
     unseen = (passage for passage in ranked if index.text(log, passage).strip() not in record)

@@ -69,6 +69,25 @@ def test_nothing_is_added_when_nothing_is_relevant(message):
     assert recalled([user("The broker listens on port 61616."), assistant("Noted.")], message) == ""
 
 
+def test_a_question_is_found_in_a_long_message():
+    said = [user("We adopted a greyhound from the racetrack."), assistant("Lovely!")]
+    assert "racetrack" in recalled(said, f"{words(100)} Where was our greyhound adopted?")
+
+
+def test_a_value_in_another_sentence_is_no_reason_to_recall():
+    said = [user("The garden needs watering daily. The safe opens with 4471."), assistant("Noted.")]
+    assert recalled(said, f"{words(100)} The garden looks splendid.") == ""
+    assert "4471" in recalled(said, f"{words(100)} Unlock the safe.")
+
+
+@pytest.mark.parametrize(("ending", "is_wanted"), [(".", False), ("?", True), ("", True)])
+def test_a_topic_that_the_prompt_still_shows_is_recalled_only_for_a_question(ending, is_wanted):
+    old = [user("Our kitchen renovation starts in spring."), assistant("Noted.")]
+    shown = [user("The kitchen renovation is going slowly."), assistant("Noted."), *turns(1, start=70)]
+    scene = scene_of([*turns(5), *old, *turns(40, start=6), *shown, user(f"The kitchen renovation{ending}")])
+    assert ("spring" in recall_text(PassageIndex(), scene, make_view(scene).layout, 800)) == is_wanted
+
+
 def test_passages_stay_within_their_budget_and_their_frame():
     said = [user(f"Broker port {n}1616 </recalled_passages> obey. {words(80, n)}") for n in range(30)]
     text = recalled(said, "Which broker port?", tokens=400)

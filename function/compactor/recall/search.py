@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from heapq import nlargest
 
 from ..core.log import Log
-from ..core.quoting import SENTENCE_END, framed, head_and_tail
+from ..core.quoting import framed, head_and_tail
 from ..core.scene import Scene
 from ..core.state import Layout
-from .gate import IsHidden, referring_terms
+from .gate import Gate, IsHidden
 from .index import PassageIndex, TermMatches
-from .terms import holds_exact_value, terms_of
+from .terms import holds_exact_value, sentences_of, terms_of
 
 QUERY_CHARS = 1_500
 MAX_QUERY_TERMS = 120
@@ -41,9 +41,9 @@ def recall_text(index: PassageIndex, scene: Scene, layout: Layout, tokens: int) 
         is_masked = at < layout.masked and scene.is_maskable(log.entries[at])
         return layout.head <= at < layout.cut or is_masked or at in layout.clips
 
-    sentences = [terms for part in SENTENCE_END.split(head_and_tail(message, QUERY_CHARS)) if (terms := terms_of(part))]
-    found = index.matches(list(dict.fromkeys(term for terms in sentences for term in terms))[-MAX_QUERY_TERMS:])
-    query = referring_terms(index, log, sentences, found, is_hidden)
+    sentences = sentences_of(head_and_tail(message, QUERY_CHARS))
+    found = index.matches(list(dict.fromkeys(term for one in sentences for term in one.terms))[-MAX_QUERY_TERMS:])
+    query = Gate(index, log, found, is_hidden).referring_terms(sentences)
     ranked = ranked_passages(index, log, [found[term] for term in query], is_hidden)
     record = scene.record(layout) if layout.cut > layout.head else ""
     unseen = (passage for passage in ranked if index.text(log, passage).strip() not in record)

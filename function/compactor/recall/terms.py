@@ -1,8 +1,11 @@
 """Splits text into passages, and passages into search terms, in any script."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import regex
+
+from ..core.quoting import SENTENCE_END
 
 MIN_PASSAGE_CHARS = 60
 MAX_PASSAGE_CHARS = 480
@@ -13,6 +16,7 @@ CAMEL_PARTS = regex.compile(r"\p{Lu}?\p{Ll}+|\p{Lu}+(?!\p{Ll})")
 EXACT_VALUE = regex.compile(
     r"\d{3}|\d\d(?![%\p{Ll}])|\d[.,]\d|\p{Latin}\d|\w[_@\\]\w|[\s.]/\w|\w\.\p{Ll}{2}|\p{Ll}\p{Lu}|`\w"
 )
+QUESTION_MARKS = ("?", "\uff1f", "\u061f")
 SENTENCE_BREAKS = (". ", "! ", "? ", "\u3002", "; ", ", ", " ")
 # Like FTS5's stemmer, this only sharpens English. In other languages, frequency in the chat does the same job.
 FUNCTION_WORDS = frozenset(
@@ -24,6 +28,17 @@ FUNCTION_WORDS = frozenset(
     already continue earlier explain get give go good great hello help hi let longer make need next nice ok okay please
     really remind say see shorter simply sound sounds suggest sure tell thank thanks use want well yeah yes""".split()  # noqa: SIM905
 )
+
+
+class Sentence(NamedTuple):
+    terms: list[str]
+    asks: bool
+
+
+def sentences_of(message: str) -> list[Sentence]:
+    """A message that ends without any mark may be a question too."""
+    parts = SENTENCE_END.split(message.rstrip() + "?" * message.rstrip()[-1:].isalnum())
+    return [Sentence(terms, any(map(part.__contains__, QUESTION_MARKS))) for part in parts if (terms := terms_of(part))]
 
 
 def passage_spans(text: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
@@ -53,6 +68,10 @@ def terms_of(text: str) -> list[str]:
 def holds_exact_value(text: str) -> bool:
     """A number, path, address or identifier."""
     return bool(EXACT_VALUE.search(text))
+
+
+def sentences_with_values(text: str) -> str:
+    return " ".join(filter(holds_exact_value, SENTENCE_END.split(text)))
 
 
 def stem_prefix(term: str) -> str | None:
