@@ -74,6 +74,19 @@ def test_a_question_is_found_in_a_long_message():
     assert "racetrack" in recalled(said, f"{words(100)} Where was our greyhound adopted?")
 
 
+def test_a_value_of_the_present_topic_comes_back_despite_a_phrase_on_every_message():
+    def on_topic(numbers):
+        return [
+            said for n in numbers for said in (user(f"{words(80, n)} Keep it terse."), assistant("Mind the scheduler."))
+        ]
+
+    said = [user("The scheduler is in stock_sync.py."), assistant("Noted."), *turns(4, start=50), *on_topic(range(6))]
+    scene = scene_of(
+        [*turns(5), *said, *turns(40, start=6), *on_topic([9]), user("Where's the scheduler? Keep it terse.")]
+    )
+    assert "stock_sync.py" in recall_text(PassageIndex(), scene, make_view(scene).layout, 300)
+
+
 def test_a_value_in_another_sentence_is_no_reason_to_recall():
     said = [user("The garden needs watering daily. The safe opens with 4471."), assistant("Noted.")]
     assert recalled(said, f"{words(100)} The garden looks splendid.") == ""

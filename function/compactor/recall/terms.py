@@ -70,8 +70,14 @@ def holds_exact_value(text: str) -> bool:
     return bool(EXACT_VALUE.search(text))
 
 
-def sentences_with_values(text: str) -> str:
-    return " ".join(filter(holds_exact_value, SENTENCE_END.split(text)))
+def stands_beside_value(term: str, text: str) -> bool:
+    stem = stem_prefix(term) or term
+    return any(stem in sentence.lower() and holds_exact_value(sentence) for sentence in SENTENCE_END.split(text))
+
+
+def is_small_number(term: str) -> bool:
+    """Such a number turns up in dates, lists and addresses, so sharing one means nothing."""
+    return term.isdigit() and len(term) < 3
 
 
 def stem_prefix(term: str) -> str | None:
