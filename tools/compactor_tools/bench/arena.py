@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from statistics import mean
 
 from ..api import Api
 from ..page import Chat, Tab
@@ -12,6 +13,7 @@ from ..scripted.server import FILE_TOOL_ID, Provider
 from .workloads import Workload
 
 BUILT_IN_THRESHOLD = 0.75
+RECALL_FRAME = "<recalled_passages>"
 QUIET_SECONDS = 0.25  # background work that starts later than this is charged to the next turn's wait
 
 
@@ -34,6 +36,13 @@ class Played:
     @property
     def requests(self) -> list[Call]:
         return [call for call in self.calls if call.kind == "chat"]
+
+
+def share_with_passages(turns: list[Played]) -> float:
+    """Of the turns after the first summary."""
+    first = next((at for at, turn in enumerate(turns) if any(c.kind == "summary" for c in turn.calls)), len(turns))
+    later = [turn.requests[0] for turn in turns[first + 1 :] if turn.requests]
+    return mean(RECALL_FRAME in request.text for request in later) if later else 0
 
 
 @dataclass

@@ -6,7 +6,7 @@ from statistics import mean
 
 from ..scripted.model import Call
 from ..scripted.prompt import message_tokens
-from .arena import Played
+from .arena import Played, share_with_passages
 
 PREFILL_PER_SECOND = 1_000
 DECODE_PER_SECOND = 50
@@ -25,6 +25,7 @@ class Score:
     """By turn: its largest request."""
     window_share: float
     last_exchange_kept: float
+    with_passages: float
 
 
 def seconds_of(call: Call) -> float:
@@ -46,6 +47,7 @@ def score(turns: list[Played], window: int) -> Score:
         prompts=[max((call.prompt for call in turn.requests), default=0) for turn in turns],
         window_share=mean(call.prompt for call in replies) / window,
         last_exchange_kept=mean(_holds(turn.requests[0], before) for before, turn in pairs),
+        with_passages=share_with_passages(turns),
     )
 
 

@@ -25,6 +25,7 @@ from .workloads import Workload, read_locomo, workloads
 
 NOTHING, BUILT_IN = Contender("no compaction"), Contender("built-in", is_built_in=True)
 OURS, IDLE = Contender("Context Compactor", FUNCTION_ID), Contender("idle filter", "idle_filter")
+PADDED = Contender("idle filter of the same file size", "padded_filter")
 BY_DEFAULT = ("talk", "work", "tools", "long", "defaults", "tau", "values", "locomo")
 ON_REQUEST = ("answers", "overhead", "load")
 
@@ -58,9 +59,15 @@ def run_benchmarks(options: Options, console: Console) -> None:
         Tab(admin := host.sign_up()) as tab,
     ):
         provider.install_file_tool(admin)
-        for contender, text in {OURS: function_text(), IDLE: IDLE_FILTER, **others}.items():
+        ours = function_text()
+        for contender, text in {
+            OURS: ours,
+            IDLE: IDLE_FILTER,
+            PADDED: IDLE_FILTER.ljust(len(ours), "#"),
+            **others,
+        }.items():
             admin.save_function(contender.function_id, text)
-        arena = Arena(admin, provider, tab, [*compactors, IDLE], status.update)
+        arena = Arena(admin, provider, tab, [*compactors, IDLE, PADDED], status.update)
 
         def table(title: str, header: str, rows: Iterable[list[object]]) -> None:
             lines = [f"| {' | '.join(map(str, row))} |" for row in rows]
@@ -73,9 +80,8 @@ def run_benchmarks(options: Options, console: Console) -> None:
         ]
         if results := [(workload, _replay(arena, workload, [NOTHING, *compactors])) for workload in replays]:
             header = "chat | contender | failed turns | added model time | longest wait | billed tokens | window in use"
-            table(
-                "Speed", f"{header} | last exchange kept", (row for result in results for row in _speed_rows(*result))
-            )
+            speeds = (row for result in results for row in _speed_rows(*result))
+            table("Speed", f"{header} | last exchange kept | turns with passages", speeds)
             draw(results, options.plot)
         if tests := _memory_tests(arena, options, chosen):
             rows = (
@@ -88,10 +94,8 @@ def run_benchmarks(options: Options, console: Console) -> None:
             )
         if "overhead" in chosen:
             table("The filter's own cost", "measure | idle filter | Context Compactor | ratio", _overhead_rows(arena))
-        if "load" in chosen and host.process:
-            table(
-                "Load", "contender | turns | failed | summary calls | host memory", _load_rows(arena, host.process.pid)
-            )
+        if "load" in chosen:
+            table("Load", "contender | turns | failed | summary calls | host memory", _load_rows(arena, host))
         if faults := re.findall(r"Context Compactor failed.*", host.log.read_text(errors="replace")):
             raise HostError(f"The filter logged {len(faults)} faults, so its figures are unsound: {faults[0]}")
 
@@ -133,7 +137,8 @@ def _speed_rows(workload: Workload, scores: dict[str, Score]) -> Rows:
             for form, value, base in zip(forms, figures(found), figures(scores[BUILT_IN.name]), strict=True)
         ]
         failed = f"{found.failed_turns} of {len(found.waits)}"
-        rows.append([workload.title, name, failed, *cells, f"{found.last_exchange_kept:.0%}"])
+        passages = f"{found.with_passages:.0%}" if name == OURS.name else ""
+        rows.append([workload.title, name, failed, *cells, f"{found.last_exchange_kept:.0%}", passages])
     return rows
 
 
@@ -155,11 +160,11 @@ def _memory_row(name: str, contender: Contender, found: Recalled) -> list[object
     return [name, contender.name, f"{found.share:.1%}", found.asked, needless, found.summaries, rule]
 
 
-def _load_rows(arena: Arena, host_pid: int) -> Rows:
-    """The idle filter goes first, in a window that needs no compaction, to show what the host itself takes."""
+def _load_rows(arena: Arena, host: Host) -> Rows:
+    """Idle filters, in a window that needs no compaction, show what the host itself takes."""
     rows: Rows = []
-    for contender, window in ((IDLE, 32_768), (OURS, 4_096)):
-        for turns, errors, summaries, megabytes in under_load(arena, contender, window, host_pid):
+    for contender, window in ((IDLE, 32_768), (PADDED, 32_768), (OURS, 4_096)):
+        for turns, errors, summaries, megabytes in under_load(arena, contender, window, host):
             failed = f"{len(errors)}, the last with {errors[-1][:80]}" if errors else 0
             rows.append([contender.name, turns, failed, summaries, f"{megabytes:.0f} MB"])
     return rows
@@ -167,7 +172,7 @@ def _load_rows(arena: Arena, host_pid: int) -> Rows:
 
 def _overhead_rows(arena: Arena) -> Rows:
     rows: Rows = []
-    for messages, rounds in ((100, 21), (1_000, 21), (10_000, 5)):
+    for messages, rounds in ((100, 21), (1_000, 21), (10_000, 21)):
         idle, ours = turn_seconds(arena, [IDLE, OURS], messages, rounds)
         rows.append(
             [f"a turn at {messages:,} messages", f"{idle * 1e3:,.0f} ms", f"{ours * 1e3:,.0f} ms", f"{ours / idle:.2f}"]

@@ -6,10 +6,9 @@ from statistics import mean
 from ..facts import RULE, make_facts
 from ..page import Chat
 from ..scripted.relay import Relay
-from .arena import QUIET_SECONDS, Arena, Contender, Played
+from .arena import QUIET_SECONDS, RECALL_FRAME, Arena, Contender, share_with_passages
 from .workloads import FACT_DISTANCE, Conversation, Workload, chat_with_facts
 
-RECALL_FRAME = "<recalled_passages>"
 ANSWER_WINDOW = 4_096
 ANSWER_TOKENS = 40
 ANSWER_PROMPT = {"role": "system", "content": "Answer in one short sentence."}
@@ -57,7 +56,7 @@ def locomo_evidence(arena: Arena, contender: Contender, conversation: Conversati
         request, _ = arena.ask_aside(chat, question.text)
         shares.append(mean(not request.refusal and line in request.text for line in question.evidence))
     summaries = len(model.of_kind("summary"))
-    return Recalled(mean(shares), len(shares), _needless(turns), summaries, off_topic=_off_topic(arena, chat))
+    return Recalled(mean(shares), len(shares), share_with_passages(turns), summaries, off_topic=_off_topic(arena, chat))
 
 
 def exact_values(arena: Arena, contender: Contender, seed: int) -> Recalled:
@@ -72,7 +71,7 @@ def exact_values(arena: Arena, contender: Contender, seed: int) -> Recalled:
             found.append(not request.refusal and fact.mention in request.text)
     has_rule = RULE in turns[-1].requests[0].text and not turns[-1].error
     summaries = len(model.of_kind("summary"))
-    return Recalled(mean(found), len(found), _needless(turns), summaries, has_rule, _off_topic(arena, chat))
+    return Recalled(mean(found), len(found), share_with_passages(turns), summaries, has_rule, _off_topic(arena, chat))
 
 
 def real_answers(arena: Arena, contender: Contender, seed: int, model_url: str) -> Recalled:
@@ -87,16 +86,8 @@ def real_answers(arena: Arena, contender: Contender, seed: int, model_url: str) 
     for fact in facts:
         right.append(fact.value.casefold() in arena.ask_aside(chat, fact.request)[1].casefold())
         arena.provider.wait_until_quiet(QUIET_SECONDS)
-    return Recalled(mean(right), len(right), _needless(turns), len(model.of_kind("summary")))
+    return Recalled(mean(right), len(right), share_with_passages(turns), len(model.of_kind("summary")))
 
 
 def _off_topic(arena: Arena, chat: Chat) -> float:
     return mean(RECALL_FRAME in arena.ask_aside(chat, text)[0].text for text in NEW_TOPICS)
-
-
-def _needless(turns: list[Played]) -> float:
-    first = next(
-        (at for at, turn in enumerate(turns) if any(call.kind == "summary" for call in turn.calls)), len(turns)
-    )
-    later = [turn.requests[0] for turn in turns[first + 1 :] if turn.requests]
-    return mean(RECALL_FRAME in request.text for request in later) if later else 0

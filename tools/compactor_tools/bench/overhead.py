@@ -11,6 +11,7 @@ from statistics import median
 import psutil
 
 from ..api import Api
+from ..launcher import Host
 from ..page import Chat, Tab
 from ..sample import as_messages, work_chat
 from ..scripted.model import Call, Say, stand_in_summary
@@ -99,9 +100,12 @@ def longest_pause(arena: Arena, contender: Contender) -> float:
 
 
 def under_load(
-    arena: Arena, contender: Contender, window: int, host_pid: int
+    arena: Arena, contender: Contender, window: int, host: Host
 ) -> Iterator[tuple[int, list[str], int, float]]:
     """Turns so far, their errors, summary calls and the host's megabytes, after each turn of 200 concurrent chats."""
+    host.stop()
+    host.start()  # a process keeps the memory that an earlier load made it take
+    assert host.process
     first, model = arena.enter(contender, Workload("load", "", window, []))
     rng, over = random.Random(0), threading.Event()
 
@@ -124,6 +128,6 @@ def under_load(
             errors += [reply.error for reply in pool.map(Chat.send, chats, questions) if reply.error]
             time.sleep(2)
             arena.on_turn()
-            megabytes = psutil.Process(host_pid).memory_info().rss / 1e6
+            megabytes = psutil.Process(host.process.pid).memory_info().rss / 1e6
             yield (turn + 1) * LOAD_CHATS, errors, len(model.of_kind("summary")), megabytes
     over.set()
