@@ -1,7 +1,7 @@
 """
 title: Context Compactor
 description: Long chats that fit the model's window and forget nothing, with /compact, /context and /pin.
-version: 0.2.0
+version: 0.3.0
 license: MIT
 required_open_webui_version: 0.12.1
 """
@@ -36,7 +36,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from heapq import nlargest
-from itertools import filterfalse, groupby, islice, pairwise
+from itertools import chain, filterfalse, groupby, islice, pairwise
 from math import fsum
 from typing import Any, Generic, Literal, NamedTuple, ParamSpec, Self, TypeVar
 from urllib.parse import urlparse
@@ -1127,7 +1127,7 @@ class Problem:
 
     def __str__(self) -> str:
         owner = "Your valve" if self.is_personal else "The admin valve"
-        return f"{owner} {self.valve} is ignored: “{self.value[:60]}”: {self.cause}"
+        return f"{owner} {self.valve} is ignored: \u201c{self.value[:60]}\u201d: {self.cause}"
 
 
 @dataclass(frozen=True)
@@ -1307,7 +1307,7 @@ def framed(name: str, text: str, lead: str = "") -> str:
     return "\n".join(filter(None, (f"<{name}>", lead, defused(text), f"</{name}>")))
 
 
-def head_and_tail(text: str, chars: int, marker: str = " […] ") -> str:
+def head_and_tail(text: str, chars: int, marker: str = " [\u2026] ") -> str:
     if len(text) <= chars + len(marker):
         return text
     head = int(chars * HEAD_SHARE)
@@ -1687,7 +1687,7 @@ class Scene:
 
     def _clipped(self, message: Message, clip: Clip, index: int) -> Message:
         text, media = text_of(message), media_of(message)
-        marker = f"\n[… {len(text) - clip.chars:,} characters cut to fit. {self._way_back(index)}".rstrip() + "]\n"
+        marker = f"\n[\u2026 {len(text) - clip.chars:,} characters cut to fit. {self._way_back(index)}".rstrip() + "]\n"
         text = head_and_tail(text, clip.chars, marker)
         if (dropped := len(media) - clip.images) > 0:
             text += f"\n[{dropped} image(s) left out to fit.]"
@@ -2169,7 +2169,7 @@ def _change(scene: Scene, view: View) -> str:
     if checkpoint is None or checkpoint.after >= checkpoint.before:
         return ""
     was, now = earlier[-1].layout if earlier else Layout(), view.layout
-    figures = f"{checkpoint.before:,} → {checkpoint.after:,} tokens"
+    figures = f"{checkpoint.before:,} \u2192 {checkpoint.after:,} tokens"
     if now.cut > was.cut:
         return f"{compacted_turns(scene.log, now)}: {figures}."
     if (now.masked, now.images, now.blobs) != (was.masked, was.images, was.blobs):
@@ -2489,7 +2489,7 @@ def pin_answer(scene: Scene, text: str) -> Answer:
 
 def compacted_answer(scene: Scene, view: View, before: int) -> Answer:
     return Answer(
-        f"{compacted_turns(scene.log, view.layout)}: **{before:,} → {view.size:,} tokens**. "
+        f"{compacted_turns(scene.log, view.layout)}: **{before:,} \u2192 {view.size:,} tokens**. "
         "Your messages are unchanged. `/context` shows the summary; deleting the `/compact` message undoes it."
     )
 
@@ -2531,7 +2531,7 @@ def _compactions(scene: Scene, view: View) -> str:
     if not compactions:
         return "**Compactions:** none yet."
     whole = scene.size(Layout())
-    rows = [f"- turn {done.turn}: {done.before:,} → {done.after:,} tokens" for done in compactions]
+    rows = [f"- turn {done.turn}: {done.before:,} \u2192 {done.after:,} tokens" for done in compactions]
     title = (
         f"**Compactions:** {len(compactions)}. Each request is {max(0, whole - view.size):,} tokens smaller for them."
     )
@@ -2658,7 +2658,7 @@ LABELLED_LINE = re.compile(
     rf"[\W\d_]{{0,8}}(?:Write )?({'|'.join(NOTE_LABELS)})S?[*_ ]{{0,4}}(?:[:\uff1a][*_\]]{{0,4}} *|$)(.*)", re.I
 )
 ITEM_ENDS = ("\n", ", ", "; ", "\uff0c", "\u3001")
-QUOTED = re.compile(r"[\"“«\u300c]([^\"”»\u300d]+)[\"”»\u300d]")
+QUOTED = re.compile(r"[\"\u201c\xab\u300c]([^\"\u201d\xbb\u300d]+)[\"\u201d\xbb\u300d]")
 
 
 class SummaryError(Exception):
@@ -2842,7 +2842,7 @@ async def alone_on(chat: str, redis: Any) -> AsyncIterator[None]:
             lock = redis.lock(f"{LOCK_PREFIX}:{chat}", timeout=LOCK_SECONDS)
             with contextlib.suppress(RedisError):
                 await lock.acquire()
-                stack.push_async_callback(_release, lock, asyncio.create_task(_keep_renewed(lock)))
+                stack.push_async_callback(_release, lock, JOBS.spawn(_keep_renewed(lock), debug=False))
         yield
 
 
@@ -2873,20 +2873,13 @@ SMALLEST_ALLOWANCE = 160
 
 
 @dataclass(frozen=True)
-class Sizes:
-    allowance: int
-    """For one note."""
-    chunk: int
-
-
-@dataclass(frozen=True)
 class Chunk:
     span: range
     transcript: str
 
 
-def summary_sizes(scene: Scene, summariser_window: int, guidance: str, *, is_ollama: bool) -> Sizes:
-    """Decoding is what a summary costs, so a note is short: recall brings back what it leaves out."""
+def summary_sizes(scene: Scene, summariser_window: int, guidance: str, *, is_ollama: bool) -> tuple[int, int]:
+    """Tokens for a note and for a chunk. Decoding is the cost, so a note is short: recall has what it leaves out."""
     budget = scene.budget
     allowance = budget.notes // 4 if scene.settings.summary_budget else SMALLEST_ALLOWANCE + budget.notes // 16
     allowance = min(max(SMALLEST_ALLOWANCE, allowance), summariser_window // 10)
@@ -2894,7 +2887,7 @@ def summary_sizes(scene: Scene, summariser_window: int, guidance: str, *, is_oll
     wanted = MAX_OLLAMA_CHUNK if is_ollama else MAX_AUTO_CHUNK
     if scene.settings.summarizer_chunk:
         wanted = scene.settings.summarizer_chunk.of(summariser_window)
-    return Sizes(allowance, chunk=max(SMALLEST_ALLOWANCE, min(wanted, int(room / max(1, scene.measured_scale)))))
+    return allowance, max(SMALLEST_ALLOWANCE, min(wanted, int(room / max(1, scene.measured_scale))))
 
 
 def chunks_of(log: Log, span: range, tokens: int) -> Iterator[Chunk]:
@@ -3028,12 +3021,12 @@ class Slot:
             await (self._idle.wait() if self._turns else asyncio.sleep(left))
 
 
-_slots: dict[str, Slot] = {}
 _background_calls = asyncio.Semaphore(MAX_BACKGROUND_CALLS)
 
 
+@functools.cache
 def slot_of(runtime: str, hang_up_seconds: float) -> Slot:
-    return _slots.setdefault(runtime, Slot(hang_up_seconds))
+    return Slot(hang_up_seconds)
 
 
 async def call_in_background(slot: Slot | None, make_call: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
@@ -3231,8 +3224,14 @@ def holds_exact_value(text: str) -> bool:
     return bool(EXACT_VALUE.search(text))
 
 
-def sentences_with_values(text: str) -> str:
-    return " ".join(filter(holds_exact_value, SENTENCE_END.split(text)))
+def stands_beside_value(term: str, text: str) -> bool:
+    stem = stem_prefix(term) or term
+    return any(stem in sentence.lower() and holds_exact_value(sentence) for sentence in SENTENCE_END.split(text))
+
+
+def is_small_number(term: str) -> bool:
+    """Such a number turns up in dates, lists and addresses, so sharing one means nothing."""
+    return term.isdigit() and len(term) < 3
 
 
 def stem_prefix(term: str) -> str | None:
@@ -3339,7 +3338,7 @@ class PassageIndex:
 
 BRIEF_MESSAGE_TERMS = 14
 RARE_MENTIONS = 4
-BEST_PASSAGES = 30
+MAX_MENTIONS_READ = 60  # bounds the time that one term takes
 # How much of a text, by the rarity of its terms, one hidden passage must account for. A long message needs more,
 # because each of its sentences has a chance to match by accident.
 A_TRACE, A_FIFTH, A_THIRD, ABOUT_HALF, MOST, NEARLY_ALL = 0.14, 0.2, 0.33, 0.45, 0.7, 0.85
@@ -3347,15 +3346,12 @@ A_TRACE, A_FIFTH, A_THIRD, ABOUT_HALF, MOST, NEARLY_ALL = 0.14, 0.2, 0.33, 0.45,
 IsHidden = Callable[[int], bool]
 
 
-@dataclass(frozen=True)
-class Overlap:
+class Overlap(NamedTuple):
     """What one hidden passage has in common with a text."""
 
     terms: int
-    share: float
     rare_terms: int
-    share_beside_value: float
-    """Counts only a sentence of the passage that holds an exact value, and only if a rare term is in it."""
+    share: float
 
 
 @dataclass(frozen=True)
@@ -3369,47 +3365,67 @@ class Gate:
         """The terms to search for, or none if the message doesn't refer to hidden text."""
         if sum(len(sentence.terms) for sentence in sentences) > BRIEF_MESSAGE_TERMS:
             return self._terms(filter(self._refers_in_long_message, sentences))
-        return self._terms(sentences) if self._refers_in_brief(sentences) else []
+        if not self._refers_in_brief(sentences):
+            return []
+        # A phrase that the user adds to every message would only bring back those messages.
+        return self._terms(sentence for sentence in sentences if sentence.asks or self._pointers(sentence))
 
     def _refers_in_brief(self, sentences: Sequence[Sentence]) -> bool:
-        # Asked for in other words, an exact value may share a single word with the request.
-        return any(
+        return any(self._share_beside_value(sentence) >= A_FIFTH for sentence in sentences) or any(
             overlap.share >= (A_TRACE if overlap.terms >= 2 else NEARLY_ALL) for overlap in self._overlaps(sentences)
-        ) or any(overlap.share_beside_value >= A_FIFTH for one in sentences for overlap in self._overlaps([one]))
+        )
 
     def _refers_in_long_message(self, sentence: Sentence) -> bool:
         beside_value, rare_terms, share = (A_THIRD, 1, MOST) if sentence.asks else (ABOUT_HALF, 2, NEARLY_ALL)
-        return any(
-            overlap.share_beside_value >= beside_value
-            or (overlap.terms >= 2 and overlap.rare_terms >= rare_terms and overlap.share >= share)
+        return self._share_beside_value(sentence) >= beside_value or any(
+            overlap.terms >= 2 and overlap.rare_terms >= rare_terms and overlap.share >= share
             for overlap in self._overlaps([sentence])
         )
 
     def _overlaps(self, sentences: Sequence[Sentence]) -> Iterator[Overlap]:
         terms = self._terms(sentences)
-        pointers = {term for one in sentences for term in self._terms([one]) if self._points_back(term, one)}
+        pointers = {term for sentence in sentences for term in self._pointers(sentence)}
         shared: dict[int, set[str]] = defaultdict(set)
         for term in terms:
             for passage in filter(self.is_hidden, self.found[term].scores):
                 shared[passage].add(term)
         whole = self._weight(terms)
-        for passage in nlargest(BEST_PASSAGES, shared, key=lambda at: self._weight(shared[at] & pointers)):
-            common = shared[passage] & pointers
-            rare = {term for term in common if len(self.found[term].scores) <= RARE_MENTIONS}
-            values = sentences_with_values(self.index.text(self.log, passage)).lower() if rare else ""
-            beside = {term for term in common if (stem_prefix(term) or term) in values}
-            by_value = self._weight(beside) if beside & rare else 0
-            yield Overlap(len(shared[passage]), self._weight(common) / whole, len(rare), by_value / whole)
+        for common in shared.values():
+            rare = sum(map(self._is_rare, common & pointers))
+            yield Overlap(len(common), rare, self._weight(common & pointers) / whole)
 
-    def _points_back(self, term: str, sentence: Sentence) -> bool:
-        """The last exchange is the present topic. Short of a question, so is anything else that the prompt shows."""
-        if term.isdigit() and len(term) < 3:
-            return False
+    def _share_beside_value(self, sentence: Sentence) -> float:
+        """Asked for in other words, an exact value may share a single word with the request."""
+        terms = self._terms([sentence])
+        shared: dict[int, list[str]] = defaultdict(list)
+        for term in terms if sentence.asks else filter(self._is_rare, self._pointers(sentence)):
+            for passage in self._values_named_by(term):
+                shared[passage].append(term)
+        return max((self._weight(common) / self._weight(terms) for common in shared.values()), default=0)
+
+    def _values_named_by(self, term: str) -> list[int]:
+        """The passages in which the term stands beside an exact value, if they are few and all hidden."""
+        mentions = self.found[term].scores
+        if len(mentions) > MAX_MENTIONS_READ or is_small_number(term):
+            return []
+        passages = [at for at in mentions if stands_beside_value(term, self.index.text(self.log, at))]
+        return passages if len(passages) <= RARE_MENTIONS and all(map(self.is_hidden, passages)) else []
+
+    def _pointers(self, sentence: Sentence) -> list[str]:
+        """The terms that are not the present topic: for a question, the last exchange; else, all that is shown."""
         since = self.log.last_exchange if sentence.asks else 0
-        return all(self.is_hidden(at) or self.index.entry_of[at] < since for at in self.found[term].scores)
+        return [
+            term
+            for term in self._terms([sentence])
+            if not is_small_number(term)
+            and all(self.is_hidden(at) or self.index.entry_of[at] < since for at in self.found[term].scores)
+        ]
 
     def _terms(self, sentences: Iterable[Sentence]) -> list[str]:
         return list(dict.fromkeys(term for sentence in sentences for term in sentence.terms if term in self.found))
+
+    def _is_rare(self, term: str) -> bool:
+        return len(self.found[term].scores) <= RARE_MENTIONS
 
     def _weight(self, terms: Iterable[str]) -> float:
         return fsum(self.found[term].weight for term in terms)
@@ -3492,7 +3508,7 @@ def quoted_passages(index: PassageIndex, scene: Scene, ranked: Iterable[int], to
         if at != speaker:
             quoted = f"{quoted.rstrip()}\n[{log.entries[at].tool or log.entries[at].role} #{at + 1}] "
         elif passage - 1 not in texts:
-            quoted = f"{quoted.rstrip()}\n… "
+            quoted = f"{quoted.rstrip()}\n\u2026 "
         quoted, speaker = quoted + texts[passage], at
     return quoted.strip()
 
@@ -3852,10 +3868,12 @@ class Turn:
 
     def _notices(self, body: Json) -> list[Notice]:
         """Those that this chat has yet to be shown."""
+        if not self.caller.has_page:
+            return []
         about_request = notices_for(self.scene, self.view, self.caller.attachments, reply_limit(body))
         about_valves = (Notice(problem.key, str(problem)) for problem in self.problems_for_user())
         notices = [*(about_request if self.settings.show_status else ()), *about_valves]
-        return [notice for notice in notices if notice.key not in self.state.told and self.caller.has_page]
+        return [notice for notice in notices if notice.key not in self.state.told]
 
     def _own_text(self, question: Message) -> str:
         """The question without the text that the host retrieved for it, which the next turn won't have."""
@@ -3946,7 +3964,7 @@ class Summariser:
     scene: Scene
     line: Line
     window: int
-    sizes: Sizes
+    chunk_tokens: int
     brief: Brief
     quirks: Quirks
     notes: list[Note] = field(default_factory=list)
@@ -3964,9 +3982,9 @@ class Summariser:
         guidance = "\n".join(filter(None, [settings.summary_instructions, focus and f"Focus on: {focus}"]))
         key = (model.id, time.monotonic() // QUIRK_LIFETIME_SECONDS)
         _quirks.put(key, quirks := _quirks.get(key) or Quirks())
-        sizes = summary_sizes(scene, window.tokens, guidance, is_ollama=model.is_ollama)
+        allowance, chunk_tokens = summary_sizes(scene, window.tokens, guidance, is_ollama=model.is_ollama)
         line = Line(turn, model, choice.effort, in_background=in_background)
-        return cls(turn, scene, line, window.tokens, sizes, Brief(sizes.allowance, guidance), quirks)
+        return cls(turn, scene, line, window.tokens, chunk_tokens, Brief(allowance, guidance), quirks)
 
     async def cover(self, end: int, notes: Sequence[Note], progress: Progress) -> None:
         """Adds to `notes` until they tell the log up to `end` within their budget. Each is stored as it is done."""
@@ -3975,7 +3993,7 @@ class Summariser:
         gaps = gaps_in(covering(notes, log, end), end)
         is_cached = len(gaps) == 1 and self._is_in_last_request(gaps[0])
         if not is_cached or not await self._from_prompt_cache(gaps[0], progress):
-            chunks = await asyncio.to_thread(lambda: [c for gap in gaps for c in chunks_of(log, gap, self.sizes.chunk)])
+            chunks = await asyncio.to_thread(list, chain(*(chunks_of(log, gap, self.chunk_tokens) for gap in gaps)))
             await self._from_transcript(chunks, end, progress)
         await self._merge(end)
 
@@ -3988,7 +4006,7 @@ class Summariser:
         """Repeats the chat's own request up to the cut, so that the provider reads little but the instruction."""
         scene, layout = self.scene, self.scene.standing
         size = await asyncio.to_thread(scene.size, layout, end=span.stop) + INSTRUCTION_TOKENS
-        if size + self.sizes.allowance * RETRY_ROOM > self.window - scene.budget.margin:
+        if size + self.brief.allowance * RETRY_ROOM > self.window - scene.budget.margin:
             return False
         await progress(0, 1)
         ask = self.brief.after_chat(has_record=layout.cut > 0)
@@ -4021,7 +4039,7 @@ class Summariser:
             await self._write_from(span, self.brief.for_notes([note.text for note in group]), rules)
 
         log, budget = self.scene.log, self.scene.budget.notes
-        while groups := groups_to_merge(covering(self.notes, log, end), budget, self.sizes.chunk):
+        while groups := groups_to_merge(covering(self.notes, log, end), budget, self.chunk_tokens):
             await self._each([partial(merge, group) for group in groups])
 
     async def _each(self, steps: Sequence[Callable[[], Awaitable[None]]]) -> None:
@@ -4057,13 +4075,13 @@ class Summariser:
 
         async def attempt() -> tuple[str, list[str]]:
             room = min(self.quirks.room, self.window * 19 // 20 - size)
-            return notes_from(await self.line.call(messages, max(self.sizes.allowance, room), chat_tools=tools))
+            return notes_from(await self.line.call(messages, max(self.brief.allowance, room), chat_tools=tools))
 
         had = self.quirks.room
         try:
             text, claims = await attempt()
         except CutOffError as error:
-            room = self.sizes.allowance * RETRY_ROOM + THINKING_ROOM * error.was_thinking
+            room = self.brief.allowance * RETRY_ROOM + THINKING_ROOM * error.was_thinking
             if room <= had:
                 raise
             self.quirks.room = room
@@ -4166,11 +4184,11 @@ async def answer_command(turn: Turn, body: Json, text: str) -> Json:
 
 
 async def _context(turn: Turn, scene: Scene) -> Answer:
-    warnings = [f"⚠️ {code_span(str(problem))}" for problem in turn.problems_for_user()]
+    warnings = [f"\u26a0\ufe0f {code_span(str(problem))}" for problem in turn.problems_for_user()]
     if failure := JOBS.last_failure(turn.store.key, summariser_id(turn)):
-        warnings.append(f"⚠️ The last summary by {code_span(summariser_id(turn))} failed, because {failure}.")
+        warnings.append(f"\u26a0\ufe0f The last summary by {code_span(summariser_id(turn))} failed, because {failure}.")
     if await is_built_in_compaction_on():
-        warnings.append(f"⚠️ {BOTH_ARE_ON}")
+        warnings.append(f"\u26a0\ufe0f {BOTH_ARE_ON}")
     return await asyncio.to_thread(lambda: context_answer(scene, make_view(scene), turn.window, warnings))
 
 

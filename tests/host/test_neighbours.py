@@ -123,15 +123,13 @@ def test_web_search_is_asked_with_the_users_own_words_and_its_results_fit(rig):
     web = rig.admin.get("/api/v1/retrieval/config")["web"]
     engine = {"WEB_SEARCH_ENGINE": "external", "EXTERNAL_WEB_SEARCH_URL": f"{rig.provider.url}/search"}
     as_is = dict.fromkeys(["BYPASS_WEB_SEARCH_WEB_LOADER", "BYPASS_WEB_SEARCH_EMBEDDING_AND_RETRIEVAL"], True)
-    rig.admin.post("/api/v1/retrieval/config/update", {"web": web | engine | as_is | {"ENABLE_WEB_SEARCH": True}})
-    try:
+    path = "/api/v1/retrieval/config"
+    with configured(rig, path, f"{path}/update", web=web | engine | as_is | {"ENABLE_WEB_SEARCH": True}):
         options = {"features": {"web_search": True}, "params": {"function_calling": "legacy"}}
         chat = rig.chat(model, HISTORY, extras=options)
         call = rig.say(chat, "Which broker port?")
         tasks = len(model.of_kind("task"))
         chat.send("/context")
-    finally:
-        rig.admin.post("/api/v1/retrieval/config/update", {"web": web})
     assert "<source" in call.text and call.text.endswith("Which broker port?")
     assert len(model.of_kind("task")) == tasks and not any("61616" in task.text for task in model.of_kind("task"))
 

@@ -11,6 +11,7 @@ from chats import turns
 from compactor_tools import install
 from compactor_tools.api import Api
 from compactor_tools.bundle import CHECKOUT, FUNCTION_ID, bundle, function_text
+from compactor_tools.check import DETAILS, REPLACEMENT
 from compactor_tools.cli import app
 from compactor_tools.demo import STAND_IN, running_demo
 from compactor_tools.launcher import NOWHERE
@@ -48,6 +49,10 @@ def test_the_bundler_refuses_what_would_break_in_one_file(tmp_path, other, cause
         (tmp_path / f"{name}.py").write_text(f'"""About."""\n{text}\n')
     with pytest.raises(ValueError, match=cause):
         bundle(tmp_path)
+
+
+def test_the_file_is_ascii():
+    assert bundle().isascii()
 
 
 def test_only_one_module_imports_the_host():
@@ -114,8 +119,13 @@ def test_each_mistake_gets_a_one_line_cause(rig, monkeypatch):
 
 
 def test_check_reports_the_set_up_and_what_survived_and_cleans_up(rig):
+    def read_out_passages(call):
+        passages = message_text(call.body["messages"][-1]).rpartition("</recalled_passages>")[0]
+        planted = [*(detail.planted for detail in DETAILS), REPLACEMENT]
+        return Say(" ".join(sentence for sentence in planted if sentence in passages) or "Noted.")
+
     rig.valves(keep_images="some")
-    model = rig.model(chat=lambda call: Say(message_text(call.body["messages"][-1])[:1_500]))
+    model = rig.model(chat=read_out_passages)
     chats = rig.admin.get("/api/v1/chats/")
     declined = as_admin(rig, "check", "--model", model.id, input="n\n")
     assert "will use up to about" in declined.output and not model.calls

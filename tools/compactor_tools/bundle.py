@@ -57,7 +57,8 @@ def bundle(source: Path = SOURCE) -> str:
     joined = "\n\n".join([f"{header}\n{notice}\n\n{_import_block(imports)}", *sections])
     if phrase := REWRITTEN_BY_HOST.search(joined):
         raise ValueError(f"Open WebUI would rewrite the words '{phrase[0]}'")
-    return joined
+    # Open WebUI loads several copies of this text for each request, and one wider character doubles their size.
+    return joined.encode("ascii", "backslashreplace").decode()
 
 
 def _in_import_order(path: Path, seen: set[Path]) -> Iterator[Path]:

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from redis.exceptions import RedisError
 
+from .jobs import JOBS
 from .webui import LOCK_PREFIX
 
 LOCK_SECONDS = 10  # renewed while we live, so this is how long a dead worker holds up a chat's summary
@@ -24,7 +25,7 @@ async def alone_on(chat: str, redis: Any) -> AsyncIterator[None]:
             lock = redis.lock(f"{LOCK_PREFIX}:{chat}", timeout=LOCK_SECONDS)
             with contextlib.suppress(RedisError):
                 await lock.acquire()
-                stack.push_async_callback(_release, lock, asyncio.create_task(_keep_renewed(lock)))
+                stack.push_async_callback(_release, lock, JOBS.spawn(_keep_renewed(lock), debug=False))
         yield
 
 

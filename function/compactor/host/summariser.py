@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Self
 
 from ..core.cache import BoundedCache
@@ -13,7 +14,7 @@ from ..core.notes import Note, covering, gaps_in, with_note
 from ..core.scene import Scene
 from ..core.toolset import Tool
 from ..settings.resolve import resolve_settings
-from ..summary.plan import INSTRUCTION_TOKENS, RETRY_ROOM, Chunk, Sizes, chunks_of, groups_to_merge, summary_sizes
+from ..summary.plan import INSTRUCTION_TOKENS, RETRY_ROOM, Chunk, chunks_of, groups_to_merge, summary_sizes
 from ..summary.prompts import Brief
 from ..summary.replies import CutOffError, NotNotesError, SummaryError, notes_from, verified_rules
 from .calls import Line
@@ -46,7 +47,7 @@ class Summariser:
     scene: Scene
     line: Line
     window: int
-    sizes: Sizes
+    chunk_tokens: int
     brief: Brief
     quirks: Quirks
     notes: list[Note] = field(default_factory=list)
@@ -64,9 +65,9 @@ class Summariser:
         guidance = "\n".join(filter(None, [settings.summary_instructions, focus and f"Focus on: {focus}"]))
         key = (model.id, time.monotonic() // QUIRK_LIFETIME_SECONDS)
         _quirks.put(key, quirks := _quirks.get(key) or Quirks())
-        sizes = summary_sizes(scene, window.tokens, guidance, is_ollama=model.is_ollama)
+        allowance, chunk_tokens = summary_sizes(scene, window.tokens, guidance, is_ollama=model.is_ollama)
         line = Line(turn, model, choice.effort, in_background=in_background)
-        return cls(turn, scene, line, window.tokens, sizes, Brief(sizes.allowance, guidance), quirks)
+        return cls(turn, scene, line, window.tokens, chunk_tokens, Brief(allowance, guidance), quirks)
 
     async def cover(self, end: int, notes: Sequence[Note], progress: Progress) -> None:
         """Adds to `notes` until they tell the log up to `end` within their budget. Each is stored as it is done."""
@@ -75,7 +76,7 @@ class Summariser:
         gaps = gaps_in(covering(notes, log, end), end)
         is_cached = len(gaps) == 1 and self._is_in_last_request(gaps[0])
         if not is_cached or not await self._from_prompt_cache(gaps[0], progress):
-            chunks = await asyncio.to_thread(lambda: [c for gap in gaps for c in chunks_of(log, gap, self.sizes.chunk)])
+            chunks = await asyncio.to_thread(list, chain(*(chunks_of(log, gap, self.chunk_tokens) for gap in gaps)))
             await self._from_transcript(chunks, end, progress)
         await self._merge(end)
 
@@ -88,7 +89,7 @@ class Summariser:
         """Repeats the chat's own request up to the cut, so that the provider reads little but the instruction."""
         scene, layout = self.scene, self.scene.standing
         size = await asyncio.to_thread(scene.size, layout, end=span.stop) + INSTRUCTION_TOKENS
-        if size + self.sizes.allowance * RETRY_ROOM > self.window - scene.budget.margin:
+        if size + self.brief.allowance * RETRY_ROOM > self.window - scene.budget.margin:
             return False
         await progress(0, 1)
         ask = self.brief.after_chat(has_record=layout.cut > 0)
@@ -121,7 +122,7 @@ class Summariser:
             await self._write_from(span, self.brief.for_notes([note.text for note in group]), rules)
 
         log, budget = self.scene.log, self.scene.budget.notes
-        while groups := groups_to_merge(covering(self.notes, log, end), budget, self.sizes.chunk):
+        while groups := groups_to_merge(covering(self.notes, log, end), budget, self.chunk_tokens):
             await self._each([partial(merge, group) for group in groups])
 
     async def _each(self, steps: Sequence[Callable[[], Awaitable[None]]]) -> None:
@@ -157,13 +158,13 @@ class Summariser:
 
         async def attempt() -> tuple[str, list[str]]:
             room = min(self.quirks.room, self.window * 19 // 20 - size)
-            return notes_from(await self.line.call(messages, max(self.sizes.allowance, room), chat_tools=tools))
+            return notes_from(await self.line.call(messages, max(self.brief.allowance, room), chat_tools=tools))
 
         had = self.quirks.room
         try:
             text, claims = await attempt()
         except CutOffError as error:
-            room = self.sizes.allowance * RETRY_ROOM + THINKING_ROOM * error.was_thinking
+            room = self.brief.allowance * RETRY_ROOM + THINKING_ROOM * error.was_thinking
             if room <= had:
                 raise
             self.quirks.room = room

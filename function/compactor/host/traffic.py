@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
@@ -69,12 +70,12 @@ class Slot:
             await (self._idle.wait() if self._turns else asyncio.sleep(left))
 
 
-_slots: dict[str, Slot] = {}
 _background_calls = asyncio.Semaphore(MAX_BACKGROUND_CALLS)
 
 
+@functools.cache
 def slot_of(runtime: str, hang_up_seconds: float) -> Slot:
-    return _slots.setdefault(runtime, Slot(hang_up_seconds))
+    return Slot(hang_up_seconds)
 
 
 async def call_in_background(slot: Slot | None, make_call: Callable[[], Coroutine[Any, Any, Result]]) -> Result:

@@ -161,10 +161,12 @@ class Turn:
 
     def _notices(self, body: Json) -> list[Notice]:
         """Those that this chat has yet to be shown."""
+        if not self.caller.has_page:
+            return []
         about_request = notices_for(self.scene, self.view, self.caller.attachments, reply_limit(body))
         about_valves = (Notice(problem.key, str(problem)) for problem in self.problems_for_user())
         notices = [*(about_request if self.settings.show_status else ()), *about_valves]
-        return [notice for notice in notices if notice.key not in self.state.told and self.caller.has_page]
+        return [notice for notice in notices if notice.key not in self.state.told]
 
     def _own_text(self, question: Message) -> str:
         """The question without the text that the host retrieved for it, which the next turn won't have."""

@@ -20,20 +20,13 @@ SMALLEST_ALLOWANCE = 160
 
 
 @dataclass(frozen=True)
-class Sizes:
-    allowance: int
-    """For one note."""
-    chunk: int
-
-
-@dataclass(frozen=True)
 class Chunk:
     span: range
     transcript: str
 
 
-def summary_sizes(scene: Scene, summariser_window: int, guidance: str, *, is_ollama: bool) -> Sizes:
-    """Decoding is what a summary costs, so a note is short: recall brings back what it leaves out."""
+def summary_sizes(scene: Scene, summariser_window: int, guidance: str, *, is_ollama: bool) -> tuple[int, int]:
+    """Tokens for a note and for a chunk. Decoding is the cost, so a note is short: recall has what it leaves out."""
     budget = scene.budget
     allowance = budget.notes // 4 if scene.settings.summary_budget else SMALLEST_ALLOWANCE + budget.notes // 16
     allowance = min(max(SMALLEST_ALLOWANCE, allowance), summariser_window // 10)
@@ -41,7 +34,7 @@ def summary_sizes(scene: Scene, summariser_window: int, guidance: str, *, is_oll
     wanted = MAX_OLLAMA_CHUNK if is_ollama else MAX_AUTO_CHUNK
     if scene.settings.summarizer_chunk:
         wanted = scene.settings.summarizer_chunk.of(summariser_window)
-    return Sizes(allowance, chunk=max(SMALLEST_ALLOWANCE, min(wanted, int(room / max(1, scene.measured_scale)))))
+    return allowance, max(SMALLEST_ALLOWANCE, min(wanted, int(room / max(1, scene.measured_scale))))
 
 
 def chunks_of(log: Log, span: range, tokens: int) -> Iterator[Chunk]:
