@@ -70,7 +70,7 @@ def test_an_admin_pastes_the_file_and_enables_it_on_one_model(rig, open_page):
     page.get_by_role("button", name="Save & Create").click()
     page.get_by_role("button", name="Confirm").click()
     page.wait_for_url("**/admin/functions", timeout=120_000)
-    page.get_by_role("switch", name="Enabled").click()
+    page.get_by_role("switch").click()
     until(lambda: rig.admin.function(FUNCTION_ID)["is_active"])
 
     page.goto(f"{rig.host.url}/workspace/models/edit?id={preset}")
@@ -90,7 +90,7 @@ def test_an_admin_imports_the_json_and_sets_a_valve(rig, open_page):
     page = open_page(rig.admin, "/admin/functions")
     page.locator("#documents-import-input").set_input_files(GENERATED.with_suffix(".json"))
     page.get_by_role("button", name="Confirm").click()
-    page.get_by_role("button", name="Valves").click()
+    page.get_by_role("button", name="Valves", exact=True).click()
     set_valve(page, "Context Window", "16 K")
     shoot(page, "valves")
     page.get_by_role("button", name="Save", exact=True).click()
