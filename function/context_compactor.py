@@ -3371,13 +3371,15 @@ class Gate:
         return self._terms(sentence for sentence in sentences if sentence.asks or self._pointers(sentence))
 
     def _refers_in_brief(self, sentences: Sequence[Sentence]) -> bool:
-        return any(self._share_beside_value(sentence) >= A_FIFTH for sentence in sentences) or any(
+        # A brief question may well ask for a value of the present topic, whose name is neither rare nor hidden.
+        names = ((one, self._terms([one]) if one.asks else self._rare_pointers(one)) for one in sentences)
+        return any(self._share_beside_value(one, terms) >= A_FIFTH for one, terms in names) or any(
             overlap.share >= (A_TRACE if overlap.terms >= 2 else NEARLY_ALL) for overlap in self._overlaps(sentences)
         )
 
     def _refers_in_long_message(self, sentence: Sentence) -> bool:
         beside_value, rare_terms, share = (A_THIRD, 1, MOST) if sentence.asks else (ABOUT_HALF, 2, NEARLY_ALL)
-        return self._share_beside_value(sentence) >= beside_value or any(
+        return self._share_beside_value(sentence, self._rare_pointers(sentence)) >= beside_value or any(
             overlap.terms >= 2 and overlap.rare_terms >= rare_terms and overlap.share >= share
             for overlap in self._overlaps([sentence])
         )
@@ -3394,14 +3396,14 @@ class Gate:
             rare = sum(map(self._is_rare, common & pointers))
             yield Overlap(len(common), rare, self._weight(common & pointers) / whole)
 
-    def _share_beside_value(self, sentence: Sentence) -> float:
+    def _share_beside_value(self, sentence: Sentence, names: list[str]) -> float:
         """Asked for in other words, an exact value may share a single word with the request."""
-        terms = self._terms([sentence])
         shared: dict[int, list[str]] = defaultdict(list)
-        for term in terms if sentence.asks else filter(self._is_rare, self._pointers(sentence)):
+        for term in names:
             for passage in self._values_named_by(term):
                 shared[passage].append(term)
-        return max((self._weight(common) / self._weight(terms) for common in shared.values()), default=0)
+        whole = self._weight(self._terms([sentence]))
+        return max((self._weight(common) / whole for common in shared.values()), default=0)
 
     def _values_named_by(self, term: str) -> list[int]:
         """The passages in which the term stands beside an exact value, if they are few and all hidden."""
@@ -3420,6 +3422,9 @@ class Gate:
             if not is_small_number(term)
             and all(self.is_hidden(at) or self.index.entry_of[at] < since for at in self.found[term].scores)
         ]
+
+    def _rare_pointers(self, sentence: Sentence) -> list[str]:
+        return list(filter(self._is_rare, self._pointers(sentence)))
 
     def _terms(self, sentences: Iterable[Sentence]) -> list[str]:
         return list(dict.fromkeys(term for sentence in sentences for term in sentence.terms if term in self.found))
