@@ -95,7 +95,9 @@ def run_benchmarks(options: Options, console: Console) -> None:
         if "overhead" in chosen:
             table("The filter's own cost", "measure | idle filter | Context Compactor | ratio", _overhead_rows(arena))
         if "load" in chosen:
-            table("Load", "contender | turns | failed | summary calls | host memory", _load_rows(arena, host))
+            table(
+                "Load", "contender | turns | failed | summary calls | host memory | still held", _load_rows(arena, host)
+            )
         if faults := re.findall(r"Context Compactor failed.*", host.log.read_text(errors="replace")):
             raise HostError(f"The filter logged {len(faults)} faults, so its figures are unsound: {faults[0]}")
 
@@ -163,10 +165,10 @@ def _memory_row(name: str, contender: Contender, found: Recalled) -> list[object
 def _load_rows(arena: Arena, host: Host) -> Rows:
     """Idle filters, in a window that needs no compaction, show what the host itself takes."""
     rows: Rows = []
-    for contender, window in ((IDLE, 32_768), (PADDED, 32_768), (OURS, 4_096)):
-        for turns, errors, summaries, megabytes in under_load(arena, contender, window, host):
+    for contender, window in ((OURS, 4_096), (PADDED, 32_768), (IDLE, 32_768)):
+        for turns, errors, summaries, *memory in under_load(arena, contender, window, host):
             failed = f"{len(errors)}, the last with {errors[-1][:80]}" if errors else 0
-            rows.append([contender.name, turns, failed, summaries, f"{megabytes:.0f} MB"])
+            rows.append([contender.name, turns, failed, summaries, *(f"{size / 1e6:.0f} MB" for size in memory)])
     return rows
 
 

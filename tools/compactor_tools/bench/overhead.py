@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
+from typing import NamedTuple
 
 import psutil
 
@@ -59,10 +60,28 @@ class Filter:
         await watch["task"]
         return {**body, "longest_pause": watch["longest"]}
 """
+# Runs when it is saved. A process keeps memory that it has freed, which would hide what is really still held.
+RELEASE_MEMORY = """
+import ctypes, gc
+
+gc.collect()
+getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+
+class Filter: pass
+"""
 # The host's own limits must not be what fails a turn. It holds one connection while it asks for a second, so it
 # deadlocks when as many turns start at once as its pool has connections.
 LOAD_SETTINGS = {"DATABASE_POOL_SIZE": "300", "DATABASE_POOL_TIMEOUT": "120", "WEBSOCKET_SERVER_PING_TIMEOUT": "600"}
 LOAD_CHATS, LOAD_TURNS, LOAD_FAULT_RATE = 200, 10, 0.2
+
+
+class LoadRound(NamedTuple):
+    turns: int
+    errors: list[str]
+    summary_calls: int
+    resident_bytes: int
+    held_bytes: int
+    """Once freed memory has been given back."""
 
 
 def turn_seconds(arena: Arena, contenders: list[Contender], messages: int, rounds: int) -> list[float]:
@@ -99,13 +118,12 @@ def longest_pause(arena: Arena, contender: Contender) -> float:
     return max(float(call.body["longest_pause"]) for call in model.of_kind("chat")[1:])
 
 
-def under_load(
-    arena: Arena, contender: Contender, window: int, host: Host
-) -> Iterator[tuple[int, list[str], int, float]]:
-    """Turns so far, their errors, summary calls and the host's megabytes, after each turn of 200 concurrent chats."""
+def under_load(arena: Arena, contender: Contender, window: int, host: Host) -> Iterator[LoadRound]:
+    """Reports after each turn of 200 concurrent chats."""
     host.stop()
     host.start()  # a process keeps the memory that an earlier load made it take
     assert host.process
+    memory = psutil.Process(host.process.pid).memory_info
     first, model = arena.enter(contender, Workload("load", "", window, []))
     rng, over = random.Random(0), threading.Event()
 
@@ -128,6 +146,7 @@ def under_load(
             errors += [reply.error for reply in pool.map(Chat.send, chats, questions) if reply.error]
             time.sleep(2)
             arena.on_turn()
-            megabytes = psutil.Process(host.process.pid).memory_info().rss / 1e6
-            yield (turn + 1) * LOAD_CHATS, errors, len(model.of_kind("summary")), megabytes
+            resident = memory().rss
+            arena.admin.save_function("release_memory", RELEASE_MEMORY)
+            yield LoadRound((turn + 1) * LOAD_CHATS, errors, len(model.of_kind("summary")), resident, memory().rss)
     over.set()
