@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from compactor_tools import page
 from compactor_tools.scripted.relay import Relay
 from garden_in_german import GARDEN
 from rig import LLAMA_CPP
@@ -16,6 +17,11 @@ GERMAN = re.compile(r"\b(?:der|die|das|und|mit|im|ein|eine|einen|ist)\b")
 ENGLISH = re.compile(r"\b(?:the|and|with|to|of|for|is)\b")
 
 pytestmark = pytest.mark.skipif(not URL, reason="needs a multilingual model's address in REAL_MODEL_URL")
+
+
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    monkeypatch.setattr(page, "TURN_TIMEOUT_SECONDS", 900)
 
 
 def compacted_in_its_language(rig, history, question, language):
