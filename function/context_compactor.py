@@ -2648,6 +2648,7 @@ MAX_REPLY_CHARS = 40_000
 MAX_RULE_CHARS = 400
 MIN_RULE_CHARS = 8
 MAX_QUOTES = 20
+MIN_ECHO_CHARS = 20
 MAX_SEARCHED_CHARS = 200_000
 SHARED_WORDS = 0.75  # of both the quote and the sentence
 THINKING = re.compile(r"\A.*</(?:think|thinking|reasoning|thought)>", re.DOTALL)
@@ -2730,6 +2731,8 @@ def _without_rules(text: str) -> tuple[str, list[str]]:
     for line in dict.fromkeys(line.strip() for line in text.splitlines()):
         labelled = LABELLED_LINE.match(line)
         label, said = (labelled[1].upper(), labelled[2]) if labelled else (label, line)
+        if len(said) >= MIN_ECHO_CHARS and said in STEPS:  # a very small model copies the instruction
+            continue
         if label == "QUOTE":
             claims.append(said)
         elif label and line:  # what comes before the first label is chatter

@@ -6,6 +6,7 @@ from chats import answers_in, assistant, tool_round, turns, user, words
 from compactor.core.notes import Note
 from compactor.core.tokens import ESTIMATE
 from compactor.summary.plan import chunks_of, groups_to_merge
+from compactor.summary.prompts import STEPS
 from compactor.summary.replies import CutOffError, NotNotesError, SummaryError, notes_from, verified_rules
 from scenes import scene_of
 
@@ -24,6 +25,7 @@ def completion(content, finish_reason="stop", **fields):
         (completion('GOAL: x\n<tool_call>{"name": "search"}</tool_call>'), NotNotesError),
         (completion('```json\n{"name": "search", "arguments": {}}\n```'), NotNotesError),
         (completion("*She opens the door.* Come in, traveller!"), NotNotesError),
+        (completion(STEPS), NotNotesError),
         (completion("GOAL: Ship the sh", "length"), CutOffError),
         (completion("", "length", reasoning_content="Let me think"), CutOffError),
         (completion("<think>GOAL: hm"), CutOffError),

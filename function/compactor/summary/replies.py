@@ -6,12 +6,13 @@ from typing import Any
 
 from ..core.messages import as_text, reasoning_of, text_of
 from ..core.quoting import SENTENCE_END
-from .prompts import NOTE_LABELS
+from .prompts import NOTE_LABELS, STEPS
 
 MAX_REPLY_CHARS = 40_000
 MAX_RULE_CHARS = 400
 MIN_RULE_CHARS = 8
 MAX_QUOTES = 20
+MIN_ECHO_CHARS = 20
 MAX_SEARCHED_CHARS = 200_000
 SHARED_WORDS = 0.75  # of both the quote and the sentence
 THINKING = re.compile(r"\A.*</(?:think|thinking|reasoning|thought)>", re.DOTALL)
@@ -94,6 +95,8 @@ def _without_rules(text: str) -> tuple[str, list[str]]:
     for line in dict.fromkeys(line.strip() for line in text.splitlines()):
         labelled = LABELLED_LINE.match(line)
         label, said = (labelled[1].upper(), labelled[2]) if labelled else (label, line)
+        if len(said) >= MIN_ECHO_CHARS and said in STEPS:  # a very small model copies the instruction
+            continue
         if label == "QUOTE":
             claims.append(said)
         elif label and line:  # what comes before the first label is chatter
