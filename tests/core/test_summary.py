@@ -25,7 +25,7 @@ def completion(content, finish_reason="stop", **fields):
         (completion('GOAL: x\n<tool_call>{"name": "search"}</tool_call>'), NotNotesError),
         (completion('```json\n{"name": "search", "arguments": {}}\n```'), NotNotesError),
         (completion("*She opens the door.* Come in, traveller!"), NotNotesError),
-        (completion(STEPS), NotNotesError),
+        (completion(STEPS.replace("'", "' ")), NotNotesError),
         (completion("GOAL: Ship the sh", "length"), CutOffError),
         (completion("", "length", reasoning_content="Let me think"), CutOffError),
         (completion("<think>GOAL: hm"), CutOffError),

@@ -95,7 +95,7 @@ def _without_rules(text: str) -> tuple[str, list[str]]:
     for line in dict.fromkeys(line.strip() for line in text.splitlines()):
         labelled = LABELLED_LINE.match(line)
         label, said = (labelled[1].upper(), labelled[2]) if labelled else (label, line)
-        if len(said) >= MIN_ECHO_CHARS and said in STEPS:  # a very small model copies the instruction
+        if len(said) >= MIN_ECHO_CHARS and _plain(said) in _plain(STEPS):  # a very small model copies the instruction
             continue
         if label == "QUOTE":
             claims.append(said)
