@@ -27,7 +27,13 @@ MISSING_HOST = (
 def prepare_to_host() -> None:
     if importlib.util.find_spec("open_webui") is None:
         raise HostError(MISSING_HOST)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a kill stops the host too, as Ctrl-C does
+    signal.signal(signal.SIGTERM, _interrupt_once)
+
+
+def _interrupt_once(*_: object) -> None:
+    """A kill stops the host too, as Ctrl-C does. Under `uv run` it can arrive twice, and must not break the cleanup."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 def free_port() -> int:
