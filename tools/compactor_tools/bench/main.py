@@ -96,7 +96,7 @@ def run_benchmarks(options: Options, console: Console) -> None:
             table("The filter's own cost", "measure | idle filter | Context Compactor | ratio", _overhead_rows(arena))
         if "load" in chosen:
             table(
-                "Load", "contender | turns | failed | summary calls | host memory | still held", _load_rows(arena, host)
+                "Load", "contender | after | failed | summary calls | host memory | still held", _load_rows(arena, host)
             )
         if faults := re.findall(r"Context Compactor failed.*", host.log.read_text(errors="replace")):
             raise HostError(f"The filter logged {len(faults)} faults, so its figures are unsound: {faults[0]}")
@@ -166,9 +166,10 @@ def _load_rows(arena: Arena, host: Host) -> Rows:
     """Idle filters, in a window that needs no compaction, show what the host itself takes."""
     rows: Rows = []
     for contender, window in ((OURS, 4_096), (PADDED, 32_768), (IDLE, 32_768)):
-        for turns, errors, summaries, *memory in under_load(arena, contender, window, host):
-            failed = f"{len(errors)}, the last with {errors[-1][:80]}" if errors else 0
-            rows.append([contender.name, turns, failed, summaries, *(f"{size / 1e6:.0f} MB" for size in memory)])
+        for seen in under_load(arena, contender, window, host):
+            failed = f"{len(seen.errors)}, the last with {seen.errors[-1][:80]}" if seen.errors else 0
+            memory = (f"{size / 1e6:.0f} MB" for size in (seen.resident_bytes, seen.held_bytes))
+            rows.append([contender.name, seen.moment, failed, seen.summary_calls, *memory])
     return rows
 
 

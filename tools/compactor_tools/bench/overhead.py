@@ -76,7 +76,7 @@ LOAD_CHATS, LOAD_TURNS, LOAD_FAULT_RATE = 200, 10, 0.2
 
 
 class LoadRound(NamedTuple):
-    turns: int
+    moment: str
     errors: list[str]
     summary_calls: int
     resident_bytes: int
@@ -119,7 +119,7 @@ def longest_pause(arena: Arena, contender: Contender) -> float:
 
 
 def under_load(arena: Arena, contender: Contender, window: int, host: Host) -> Iterator[LoadRound]:
-    """Reports after each turn of 200 concurrent chats."""
+    """Reports after each turn of 200 concurrent chats, and again once the summaries that hung have ended."""
     host.stop()
     host.start()  # a process keeps the memory that an earlier load made it take
     assert host.process
@@ -137,6 +137,12 @@ def under_load(arena: Arena, contender: Contender, window: int, host: Host) -> I
     model.chat = lambda call: Say(rng.choice(exchanges).answer)
     arena.admin.models()
     errors: list[str] = []
+
+    def report(moment: str) -> LoadRound:
+        resident = memory().rss
+        arena.admin.save_function("release_memory", RELEASE_MEMORY)
+        return LoadRound(moment, errors, len(model.of_kind("summary")), resident, memory().rss)
+
     with Tab(arena.admin) as tab, ThreadPoolExecutor(LOAD_CHATS) as pool:
         chats = [Chat(copy.copy(tab), first.model) for _ in range(LOAD_CHATS)]
         for chat in chats:  # one socket, but an HTTP client each: httpx's pool fails under this many threads
@@ -146,7 +152,7 @@ def under_load(arena: Arena, contender: Contender, window: int, host: Host) -> I
             errors += [reply.error for reply in pool.map(Chat.send, chats, questions) if reply.error]
             time.sleep(2)
             arena.on_turn()
-            resident = memory().rss
-            arena.admin.save_function("release_memory", RELEASE_MEMORY)
-            yield LoadRound((turn + 1) * LOAD_CHATS, errors, len(model.of_kind("summary")), resident, memory().rss)
-    over.set()
+            yield report(f"{(turn + 1) * LOAD_CHATS:,} turns")
+        over.set()
+        arena.provider.wait_until_quiet(5)
+        yield report("the last summary")
