@@ -1,5 +1,6 @@
 """A real Open WebUI with the generated file in it, an ordinary user, and the scripted provider."""
 
+import contextlib
 import itertools
 import json
 import time
@@ -48,6 +49,16 @@ class Rig:
     def install(self, text=None):
         self.admin.save_function(FUNCTION_ID, text or function_text())
         self.admin.switch_function(FUNCTION_ID, is_active=True, is_global=True)
+
+    @contextlib.contextmanager
+    def other_function(self, text, *, is_global=False):
+        name = f"other_{next(_numbers)}"
+        self.admin.save_function(name, text)
+        self.admin.switch_function(name, is_active=True, is_global=is_global)
+        try:
+            yield name
+        finally:
+            self.admin.call("DELETE", f"/api/v1/functions/id/{name}/delete")
 
     def add_user(self):
         email = f"user{next(_numbers)}@example.com"

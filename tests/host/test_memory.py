@@ -19,10 +19,8 @@ class Filter:
 
 
 def chats_in_memory(rig):
-    rig.admin.save_function("census", CENSUS)
-    count = rig.admin.get("/api/v1/functions/id/census/valves/spec")["properties"]["chats"]["default"]
-    rig.admin.call("DELETE", "/api/v1/functions/id/census/delete")
-    return count
+    with rig.other_function(CENSUS) as census:
+        return rig.admin.get(f"/api/v1/functions/id/{census}/valves/spec")["properties"]["chats"]["default"]
 
 
 def test_no_chat_stays_in_memory_once_its_summary_has_ended_failed_or_timed_out(rig, gate):

@@ -46,17 +46,6 @@ class Filter:
 
 
 @contextlib.contextmanager
-def function(rig, text, *, is_global):
-    name = f"other_{uuid4().hex[:6]}"
-    rig.admin.save_function(name, text)
-    rig.admin.switch_function(name, is_active=True, is_global=is_global)
-    try:
-        yield name
-    finally:
-        rig.admin.call("DELETE", f"/api/v1/functions/id/{name}/delete")
-
-
-@contextlib.contextmanager
 def configured(rig, read, write, **changes):
     before = rig.admin.get(read)
     rig.admin.post(write, before | changes)
@@ -70,7 +59,7 @@ def configured(rig, read, write, **changes):
 def test_another_filters_work_is_kept_and_what_it_redacts_never_comes_back(rig, priority):
     model = rig.model()
     chat = rig.chat(model, HISTORY, with_files=True)
-    with function(rig, OTHER_FILTER.format(priority=priority), is_global=True):
+    with rig.other_function(OTHER_FILTER.format(priority=priority), is_global=True):
         rig.say(chat, "One")
         rig.pause()
         rig.read_files(model, "Small")
@@ -83,7 +72,7 @@ def test_another_filters_work_is_kept_and_what_it_redacts_never_comes_back(rig, 
 
 def test_a_pipe_model_is_fitted_and_summarises_without_emitting_into_the_chat(rig):
     model = rig.model()
-    with function(rig, PIPE.format(model=model.id, url=rig.provider.url), is_global=False) as pipe:
+    with rig.other_function(PIPE.format(model=model.id, url=rig.provider.url)) as pipe:
         rig.admin.describe_model(pipe, meta={"capabilities": {"builtin_tools": False}})
         rig.admin.models()
         rig.valves(model_overrides=f"{pipe}: context_window=8000")
