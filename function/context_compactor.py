@@ -1,7 +1,7 @@
 """
 title: Context Compactor
 description: Long chats that fit the model's window and forget nothing, with /compact, /context and /pin.
-version: 0.3.0
+version: 0.4.0
 license: MIT
 required_open_webui_version: 0.12.1
 """
@@ -2602,19 +2602,32 @@ def split_at_question(messages: list[Message]) -> tuple[list[Message], list[Mess
 # What the summariser is asked.
 
 # The labels tell notes from a reply that carries on the chat, and mark the lines that code checks.
-NOTE_LABELS = ("QUOTE", "GOAL", "DECIDED", "DONE", "OPEN", "FACTS")
+RULE_LABELS = ("RULE", "QUOTE")
+NOTE_LABELS = (*RULE_LABELS, "GOAL", "DECIDED", "DONE", "OPEN", "FACTS")
 WORDS_PER_TOKEN = 0.4  # models run over a word limit
-# In steps, because a small model copies a form and skips the end of a paragraph. The user's own words come first:
-# once it has begun in their language, it stays in it. The facts come last, since that list is where it runs on.
-STEPS = """\
-1. Write QUOTE: and copy, word for word, any earlier sentence in which the user told you never or always to do \
-something. If there is none, write QUOTE: none.
+# In steps, because a small model copies a form and skips the end of a paragraph. The facts come last, since that list
+# is where it runs on.
+LATER_STEPS = """\
 2. Write GOAL: and what the user wanted, in the user's own words.
 3. Write DECIDED: and what was decided, and what it replaced.
 4. Write DONE: and what is finished.
 5. Write OPEN: and what is still open.
 6. Write FACTS: and the exact names, numbers and paths.
 Do not translate anything: keep to the language of the conversation."""
+# Asked for a rule, a small model finds the right sentence more often, but words it in English and goes on in English.
+# Asked for a quote, it begins in the user's language, and mostly stays in it.
+STEPS = f"""\
+1. Write RULE: and copy, word for word and untranslated, the user's earlier sentence about what you must never or \
+always do, if any.
+{LATER_STEPS} Start with RULE:"""
+FOREIGN_STEPS = f"""\
+1. Write QUOTE: and copy, word for word, any earlier sentence in which the user told you never or always to do \
+something. If there is none, write QUOTE: none.
+{LATER_STEPS}"""
+TRANSLATE_BACK = (
+    "The conversation was not in English. Translate those lines into its language, but keep the English labels. "
+    "After QUOTE:, copy the user's original sentence."
+)
 
 
 @dataclass(frozen=True)
@@ -2623,6 +2636,8 @@ class Brief:
 
     allowance: int
     guidance: str
+    is_foreign: bool
+    """Whether the chat is in another language than English."""
 
     def after_chat(self, *, has_record: bool) -> str:
         """Appended to the chat itself, which the provider has in its prompt cache."""
@@ -2638,7 +2653,7 @@ class Brief:
     def _ask(self, subject: str) -> str:
         words = int(self.allowance * WORDS_PER_TOKEN) // 10 * 10
         ask = f"Summarise {subject} in six short lines, at most {words} words in all."
-        return f"{ask}\n{STEPS}\n{defused(self.guidance)}".strip()
+        return f"{ask}\n{FOREIGN_STEPS if self.is_foreign else STEPS}\n{defused(self.guidance)}".strip()
 
 
 # ---- summary/replies.py
@@ -2650,7 +2665,7 @@ MIN_RULE_CHARS = 8
 MAX_QUOTES = 20
 MIN_ECHO_CHARS = 20
 MAX_SEARCHED_CHARS = 200_000
-SHARED_WORDS = 0.75  # of both the quote and the sentence
+SHARE_OF_QUOTE, SHARE_OF_SENTENCE = 0.75, 0.5  # the words that the two must have in common
 THINKING = re.compile(r"\A.*</(?:think|thinking|reasoning|thought)>", re.DOTALL)
 UNFINISHED_THINKING = re.compile(r"\s*<(?:think|thinking|reasoning|thought)>")
 TOOL_SYNTAX = re.compile(r"<\|?/?(?:tool_call|function[=_ >]|invoke\b)|\[TOOL_CALLS\]|\A\W*(?:json\W*)?name\"\s*:")
@@ -2658,8 +2673,18 @@ TOOL_SYNTAX = re.compile(r"<\|?/?(?:tool_call|function[=_ >]|invoke\b)|\[TOOL_CA
 LABELLED_LINE = re.compile(
     rf"[\W\d_]{{0,8}}(?:Write )?({'|'.join(NOTE_LABELS)})S?[*_ ]{{0,4}}(?:[:\uff1a][*_\]]{{0,4}} *|$)(.*)", re.I
 )
+LABEL_WITHIN_LINE = re.compile(rf"(?<=[.!?\u3002]) +(?=(?:{'|'.join(NOTE_LABELS)}):)")
 ITEM_ENDS = ("\n", ", ", "; ", "\uff0c", "\u3001")
 QUOTED = re.compile(r"[\"\u201c\xab\u300c]([^\"\u201d\xbb\u300d]+)[\"\u201d\xbb\u300d]")
+
+
+class Draft(NamedTuple):
+    text: str
+    claims: list[str]
+    """The lines that claim to quote a rule."""
+
+    def __str__(self) -> str:
+        return "\n".join([*(f"QUOTE: {claim}" for claim in self.claims), self.text])
 
 
 class SummaryError(Exception):
@@ -2680,14 +2705,13 @@ class NotNotesError(SummaryError):
     """The model answered, but with something else."""
 
 
-def notes_from(completion: Mapping[str, Any]) -> tuple[str, list[str]]:
-    """The notes' text, and the lines that claim to quote a rule."""
+def notes_from(completion: Mapping[str, Any]) -> Draft:
     choices = completion.get("choices")
     if not isinstance(choices, list) or not choices:
         raise SummaryError("it returned an error", as_text(completion.get("error") or completion)[:2_000])
     message = choices[0].get("message") or {}
     whole = text_of(message)[:MAX_REPLY_CHARS]
-    text = THINKING.sub("", whole).strip()
+    text = LABEL_WITHIN_LINE.sub("\n", THINKING.sub("", whole).strip())
     is_mid_thought = bool(UNFINISHED_THINKING.match(text)) or (not text and bool(reasoning_of(message)))
     if message.get("tool_calls") or TOOL_SYNTAX.search(text):
         raise NotNotesError("it called a tool")
@@ -2715,31 +2739,32 @@ def verified_rules(claims: Iterable[str], user_texts: Iterable[str]) -> tuple[st
 
 
 def _points_to(quote: str, sentence: str) -> bool:
-    """A small model changes a word or two as it copies. That does no harm: it is the sentence that is kept."""
+    """A small model drops or changes words as it copies. That does no harm: it is the sentence that is kept."""
     quoted, said = set(quote.split()), set(sentence.split())
-    return quote in sentence or sentence in quote or len(quoted & said) >= SHARED_WORDS * max(len(quoted), len(said))
+    enough = max(SHARE_OF_QUOTE * len(quoted), SHARE_OF_SENTENCE * len(said))
+    return quote in sentence or sentence in quote or len(quoted & said) >= enough
 
 
 def _labels_in(text: str) -> tuple[str, ...]:
     return tuple(match[1].upper() for line in text.splitlines() if (match := LABELLED_LINE.match(line.strip())))
 
 
-def _without_rules(text: str) -> tuple[str, list[str]]:
+def _without_rules(text: str) -> Draft:
     lines: list[str] = []
     claims: list[str] = []
-    label = ""
+    label, steps = "", _plain(f"{STEPS} {FOREIGN_STEPS}")
     for line in dict.fromkeys(line.strip() for line in text.splitlines()):
         labelled = LABELLED_LINE.match(line)
         label, said = (labelled[1].upper(), labelled[2]) if labelled else (label, line)
-        if len(said) >= MIN_ECHO_CHARS and _plain(said) in _plain(STEPS):  # a very small model copies the instruction
-            continue
-        if label == "QUOTE":
+        if len(said) >= MIN_ECHO_CHARS and _plain(said) in steps:
+            continue  # a very small model copies the instruction
+        if label in RULE_LABELS:
             claims.append(said)
         elif label and line:  # what comes before the first label is chatter
             lines.append(f"{label}: {said}".strip() if labelled else line)
     if not lines:
         raise NotNotesError("its reply was not a summary")
-    return "\n".join(lines), claims
+    return Draft("\n".join(lines), claims)
 
 
 def _plain(text: str) -> str:
@@ -2863,6 +2888,121 @@ async def _release(lock: Any, renewing: asyncio.Task[None]) -> None:
         await lock.release()
 
 
+# ---- recall/terms.py
+# Splits text into passages, and passages into search terms, in any script.
+
+MIN_PASSAGE_CHARS = 60
+MAX_PASSAGE_CHARS = 480
+MAX_TERM_CHARS = 40
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+WORD = regex.compile(rf"([{UNSPACED}]+)|((?:(?![{UNSPACED}])[\p{{L}}\p{{N}}\p{{M}}])+)")
+CAMEL_PARTS = regex.compile(r"\p{Lu}?\p{Ll}+|\p{Lu}+(?!\p{Ll})")
+EXACT_VALUE = regex.compile(
+    r"\d{3}|\d\d(?![%\p{Ll}])|\d[.,]\d|\p{Latin}\d|\w[_@\\]\w|[\s.]/\w|\w\.\p{Ll}{2}|\p{Ll}\p{Lu}|`\w"
+)
+QUESTION_MARKS = ("?", "\uff1f", "\u061f")
+SENTENCE_BREAKS = (". ", "! ", "? ", "\u3002", "; ", ", ", " ")
+# Like FTS5's stemmer, this only sharpens English. In other languages, frequency in the chat does the same job.
+FUNCTION_WORDS = frozenset(
+    """a about after again all also am an and any are as at be because been before being both but by can could d did
+    didn do does doesn doing don for from had has have having he her here hers him his how i if in into is isn it its
+    just ll m me might more most much my no not now of on once or our out over re s she should so some such t than
+    that the their them then there these they this those to too up us ve very was we were what when where which while
+    who whom whose why will with would you your
+    already continue earlier explain get give go good great hello help hi let longer make need next nice ok okay please
+    really remind say see shorter simply sound sounds suggest sure tell thank thanks use want well yeah yes""".split()  # noqa: SIM905
+)
+
+
+class Sentence(NamedTuple):
+    terms: list[str]
+    asks: bool
+
+
+def sentences_of(message: str) -> list[Sentence]:
+    """A message that ends without any mark may be a question too."""
+    parts = SENTENCE_END.split(message.rstrip() + "?" * message.rstrip()[-1:].isalnum())
+    return [Sentence(terms, any(map(part.__contains__, QUESTION_MARKS))) for part in parts if (terms := terms_of(part))]
+
+
+def passage_spans(text: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """Whole lines where they are of a useful length; short ones are joined, and long ones split at sentences."""
+    while start < stop:
+        limit = min(stop, start + MAX_PASSAGE_CHARS)
+        end = text.find("\n", start + MIN_PASSAGE_CHARS, limit) + 1
+        if not end and limit < stop:
+            ends = (text.rfind(mark, start + MIN_PASSAGE_CHARS, limit) + 1 for mark in SENTENCE_BREAKS)
+            end = next(filter(None, ends), 0)
+        yield start, end or limit
+        start = end or limit
+
+
+def terms_of(text: str) -> list[str]:
+    terms: list[str] = []
+    for unspaced, word in WORD.findall(text):
+        if unspaced:
+            terms += [unspaced[at : at + 2] for at in range(max(1, len(unspaced) - 1))]
+        elif len(word) <= MAX_TERM_CHARS and (folded := word.lower()) not in FUNCTION_WORDS:
+            terms.append(folded)
+            if word[1:] != folded[1:] and len(parts := CAMEL_PARTS.findall(word)) > 1:
+                terms += [part.lower() for part in parts]
+    return terms
+
+
+def holds_exact_value(text: str) -> bool:
+    """A number, path, address or identifier."""
+    return bool(EXACT_VALUE.search(text))
+
+
+def stands_beside_value(term: str, text: str) -> bool:
+    stem = stem_prefix(term) or term
+    return any(stem in sentence.lower() and holds_exact_value(sentence) for sentence in SENTENCE_END.split(text))
+
+
+def is_small_number(term: str) -> bool:
+    """Such a number turns up in dates, lists and addresses, so sharing one means nothing."""
+    return term.isdigit() and len(term) < 3
+
+
+def stem_prefix(term: str) -> str | None:
+    """The start that a word's other inflections share, in languages that we have no stemmer for."""
+    return term[: max(4, (2 * len(term) + 2) // 3)] if len(term) >= 4 and term.isalpha() else None
+
+
+# ---- summary/language.py
+# Notices notes that slipped into English, the language of our instruction. A small model does that, however asked.
+
+TELLTALE_WORDS = frozenset(["the", "and", "with", "to", "of", "for", "is", "are", "it", "that", "you", "not", "never"])
+FOREIGN_BELOW = 0.025  # their share is about a fifth in English prose; a few are words of other languages too
+SLIPPED_FROM = 2  # notes are too terse for a share, and often slip only halfway
+SAMPLED_MESSAGES = 40
+SAMPLED_CHARS = 200  # a message starts with prose, even if code or a paste follows
+
+
+def prose_sample(entries: Sequence[Entry]) -> str:
+    said = [entry for entry in entries if entry.role != "tool"][-SAMPLED_MESSAGES:]
+    return " ".join(entry.text[:SAMPLED_CHARS] for entry in said)
+
+
+def is_foreign(sample: str) -> bool:
+    words = _words_in(sample)
+    return sum(word in TELLTALE_WORDS for word in words) < FOREIGN_BELOW * len(words)
+
+
+def has_slipped_into_english(notes: str, sample: str) -> bool:
+    unused = TELLTALE_WORDS.difference(_words_in(sample))
+    return is_foreign(sample) and sum(word in unused for word in _words_in(notes)) >= SLIPPED_FROM
+
+
+def words_in_common(notes: str, sample: str) -> int:
+    """Tells a translation into the chat's language from one into a third."""
+    return len(set(terms_of(notes)) & set(terms_of(sample)))
+
+
+def _words_in(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold())
+
+
 # ---- summary/plan.py
 # Splits summary work into calls that fit the summariser's window.
 
@@ -2881,8 +3021,13 @@ class Chunk:
     transcript: str
 
 
-def summary_sizes(scene: Scene, summariser_window: int, guidance: str, *, is_ollama: bool) -> tuple[int, int]:
-    """Tokens for a note and for a chunk. Decoding is the cost, so a note is short: recall has what it leaves out."""
+class SummarySizes(NamedTuple):
+    note: int
+    chunk: int
+
+
+def summary_sizes(scene: Scene, summariser_window: int, guidance: str, *, is_ollama: bool) -> SummarySizes:
+    """In tokens. Decoding is the cost, so a note is short: recall has what it leaves out."""
     budget = scene.budget
     allowance = budget.notes // 4 if scene.settings.summary_budget else SMALLEST_ALLOWANCE + budget.notes // 16
     allowance = min(max(SMALLEST_ALLOWANCE, allowance), summariser_window // 10)
@@ -2890,7 +3035,7 @@ def summary_sizes(scene: Scene, summariser_window: int, guidance: str, *, is_oll
     wanted = MAX_OLLAMA_CHUNK if is_ollama else MAX_AUTO_CHUNK
     if scene.settings.summarizer_chunk:
         wanted = scene.settings.summarizer_chunk.of(summariser_window)
-    return allowance, max(SMALLEST_ALLOWANCE, min(wanted, int(room / max(1, scene.measured_scale))))
+    return SummarySizes(allowance, max(SMALLEST_ALLOWANCE, min(wanted, int(room / max(1, scene.measured_scale)))))
 
 
 def chunks_of(log: Log, span: range, tokens: int) -> Iterator[Chunk]:
@@ -3161,87 +3306,6 @@ def _is_private(url: str) -> bool:
         return "." not in host or host.endswith((".local", ".internal", ".lan", ".svc"))
 
 
-# ---- recall/terms.py
-# Splits text into passages, and passages into search terms, in any script.
-
-MIN_PASSAGE_CHARS = 60
-MAX_PASSAGE_CHARS = 480
-MAX_TERM_CHARS = 40
-UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-WORD = regex.compile(rf"([{UNSPACED}]+)|((?:(?![{UNSPACED}])[\p{{L}}\p{{N}}\p{{M}}])+)")
-CAMEL_PARTS = regex.compile(r"\p{Lu}?\p{Ll}+|\p{Lu}+(?!\p{Ll})")
-EXACT_VALUE = regex.compile(
-    r"\d{3}|\d\d(?![%\p{Ll}])|\d[.,]\d|\p{Latin}\d|\w[_@\\]\w|[\s.]/\w|\w\.\p{Ll}{2}|\p{Ll}\p{Lu}|`\w"
-)
-QUESTION_MARKS = ("?", "\uff1f", "\u061f")
-SENTENCE_BREAKS = (". ", "! ", "? ", "\u3002", "; ", ", ", " ")
-# Like FTS5's stemmer, this only sharpens English. In other languages, frequency in the chat does the same job.
-FUNCTION_WORDS = frozenset(
-    """a about after again all also am an and any are as at be because been before being both but by can could d did
-    didn do does doesn doing don for from had has have having he her here hers him his how i if in into is isn it its
-    just ll m me might more most much my no not now of on once or our out over re s she should so some such t than
-    that the their them then there these they this those to too up us ve very was we were what when where which while
-    who whom whose why will with would you your
-    already continue earlier explain get give go good great hello help hi let longer make need next nice ok okay please
-    really remind say see shorter simply sound sounds suggest sure tell thank thanks use want well yeah yes""".split()  # noqa: SIM905
-)
-
-
-class Sentence(NamedTuple):
-    terms: list[str]
-    asks: bool
-
-
-def sentences_of(message: str) -> list[Sentence]:
-    """A message that ends without any mark may be a question too."""
-    parts = SENTENCE_END.split(message.rstrip() + "?" * message.rstrip()[-1:].isalnum())
-    return [Sentence(terms, any(map(part.__contains__, QUESTION_MARKS))) for part in parts if (terms := terms_of(part))]
-
-
-def passage_spans(text: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
-    """Whole lines where they are of a useful length; short ones are joined, and long ones split at sentences."""
-    while start < stop:
-        limit = min(stop, start + MAX_PASSAGE_CHARS)
-        end = text.find("\n", start + MIN_PASSAGE_CHARS, limit) + 1
-        if not end and limit < stop:
-            ends = (text.rfind(mark, start + MIN_PASSAGE_CHARS, limit) + 1 for mark in SENTENCE_BREAKS)
-            end = next(filter(None, ends), 0)
-        yield start, end or limit
-        start = end or limit
-
-
-def terms_of(text: str) -> list[str]:
-    terms: list[str] = []
-    for unspaced, word in WORD.findall(text):
-        if unspaced:
-            terms += [unspaced[at : at + 2] for at in range(max(1, len(unspaced) - 1))]
-        elif len(word) <= MAX_TERM_CHARS and (folded := word.lower()) not in FUNCTION_WORDS:
-            terms.append(folded)
-            if word[1:] != folded[1:] and len(parts := CAMEL_PARTS.findall(word)) > 1:
-                terms += [part.lower() for part in parts]
-    return terms
-
-
-def holds_exact_value(text: str) -> bool:
-    """A number, path, address or identifier."""
-    return bool(EXACT_VALUE.search(text))
-
-
-def stands_beside_value(term: str, text: str) -> bool:
-    stem = stem_prefix(term) or term
-    return any(stem in sentence.lower() and holds_exact_value(sentence) for sentence in SENTENCE_END.split(text))
-
-
-def is_small_number(term: str) -> bool:
-    """Such a number turns up in dates, lists and addresses, so sharing one means nothing."""
-    return term.isdigit() and len(term) < 3
-
-
-def stem_prefix(term: str) -> str | None:
-    """The start that a word's other inflections share, in languages that we have no stemmer for."""
-    return term[: max(4, (2 * len(term) + 2) // 3)] if len(term) >= 4 and term.isalpha() else None
-
-
 # ---- recall/index.py
 # An in-memory FTS5 index of one chat's passages, which follows the branch as it grows or changes.
 
@@ -3279,7 +3343,7 @@ class PassageIndex:
     @property
     def bytes_used(self) -> int:
         (size,) = self._db.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size").fetchone()
-        return int(size) + 12 * len(self.entry_of) + 100 * len(self._digests) + 100_000
+        return int(size) + 12 * len(self.entry_of) + 100 * len(self._digests)
 
     def follow(self, log: Log, end: int) -> None:
         """Makes the index that of the first `end` entries, reading only those that it doesn't have."""
@@ -3483,19 +3547,23 @@ def recall_text(index: PassageIndex, scene: Scene, layout: Layout, tokens: int) 
 
 
 def ranked_passages(index: PassageIndex, log: Log, terms: Sequence[TermMatches], is_hidden: IsHidden) -> list[int]:
+    def can_quote(passage: int) -> bool:
+        return 0 <= passage < len(index.entry_of) and is_hidden(passage)
+
     scores = _scores_in_context(terms)
-    hidden = (passage for passage in scores if 0 <= passage < len(index.entry_of) and is_hidden(passage))
-    ranked = nlargest(MAX_CANDIDATES, hidden, key=lambda passage: (scores[passage], passage))
+    ranked = nlargest(MAX_CANDIDATES, filter(can_quote, scores), key=lambda passage: (scores[passage], passage))
     with_value = {passage for passage in ranked if holds_exact_value(index.text(log, passage))}
     for passage in with_value:
         scores[passage] *= VALUE_BONUS
     ranked.sort(key=scores.__getitem__, reverse=True)
-    prose, value = WEAKEST_BESIDE_VALUE if with_value.intersection(ranked[:1]) else (WEAKEST_SHARE, WEAKEST_SHARE)
+    is_lookup = bool(with_value.intersection(ranked[:1]))
+    prose, value = WEAKEST_BESIDE_VALUE if is_lookup else (WEAKEST_SHARE, WEAKEST_SHARE)
     ranked = [at for at in ranked if scores[at] >= (value if at in with_value else prose) * scores[ranked[0]]]
     leading = ranked[:LEADING_HITS]
     corrections = [later for hit in leading for later in _later_mentions(index, log, hit) if is_hidden(later)]
-    neighbours = [neighbour for hit in leading for neighbour in _neighbours(index, hit, is_hidden)]
-    return list(dict.fromkeys([*leading, *corrections, *neighbours, *ranked]))
+    # A value needs only what was said in reply. With more around it, a small model repeats that instead.
+    around = [ranked[0] + 1] if is_lookup else [hit + step for hit in leading for step in (1, -1)]
+    return list(dict.fromkeys([*leading, *corrections, *filter(can_quote, around), *ranked]))
 
 
 def quoted_passages(index: PassageIndex, scene: Scene, ranked: Iterable[int], tokens: int) -> str:
@@ -3533,10 +3601,6 @@ def _scores_in_context(terms: Sequence[TermMatches]) -> dict[int, float]:
         for passage, score in best.items():
             scores[passage] += score
     return scores
-
-
-def _neighbours(index: PassageIndex, passage: int, is_hidden: IsHidden) -> list[int]:
-    return [near for near in (passage + 1, passage - 1) if 0 <= near < len(index.entry_of) and is_hidden(near)]
 
 
 def _later_mentions(index: PassageIndex, log: Log, passage: int) -> list[int]:
@@ -3633,6 +3697,8 @@ def _listing_of(caller: Caller, model_id: str) -> Json | None:
 # Keeps each chat's search index, and gives the model the recall tool.
 
 INDEX_BYTES = 48_000_000
+# Most of a short chat's index is SQLite's own, and it is built again in milliseconds, so hundreds aren't worth keeping.
+LEAST_INDEX_WEIGHT = 1_000_000
 
 _indexes: BoundedCache[PassageIndex] = BoundedCache(INDEX_BYTES)
 
@@ -3665,7 +3731,7 @@ def _index_of(chat: str) -> Iterator[PassageIndex]:
     index = _indexes.get(chat) or PassageIndex()
     with index.lock:
         yield index
-        _indexes.put(chat, index, index.bytes_used)
+        _indexes.put(chat, index, max(index.bytes_used, LEAST_INDEX_WEIGHT))
 
 
 # ---- host/store.py
@@ -3944,15 +4010,11 @@ class Line:
         return {**body, "metadata": {"task": "context_compaction", **{key: metadata.get(key) for key in keys}}}
 
 
-# ---- host/summariser.py
-# Has a model write the notes that a cut still lacks.
+# ---- host/drafter.py
+# Gets one note's text from a model, with a second try if it is cut off or slips into English.
 
 THINKING_ROOM = 4_096
-CHUNKS_BETWEEN_MERGES = 64  # bounds the state while a very long chat is worked off
 QUIRK_LIFETIME_SECONDS = 3_600
-MAX_RULES = 40
-
-Progress = Callable[[int, int], Awaitable[None]]
 
 
 @dataclass
@@ -3964,6 +4026,54 @@ class Quirks:
 
 
 _quirks: BoundedCache[Quirks] = BoundedCache(500)
+
+
+def quirks_of(model_id: str) -> Quirks:
+    key = (model_id, time.monotonic() // QUIRK_LIFETIME_SECONDS)
+    _quirks.put(key, quirks := _quirks.get(key) or Quirks())
+    return quirks
+
+
+@dataclass(frozen=True)
+class Drafter:
+    line: Line
+    window: int
+    allowance: int
+    quirks: Quirks
+
+    async def draft(self, messages: list[Message], size: int, tools: list[Tool] | None, chat_sample: str) -> Draft:
+        draft = await self._whole_draft(messages, size, tools)
+        may_want_english = bool(self.line.turn.settings.summary_instructions)
+        if not may_want_english and has_slipped_into_english(str(draft), chat_sample):
+            again = [*messages, {"role": "assistant", "content": str(draft)}, user_says(TRANSLATE_BACK)]
+            with contextlib.suppress(SummaryError):  # English notes are better than none
+                translated = await self._whole_draft(again, size + self.allowance, tools)
+                return max(draft, translated, key=lambda one: words_in_common(str(one), chat_sample))
+        return draft
+
+    async def _whole_draft(self, messages: list[Message], size: int, tools: list[Tool] | None) -> Draft:
+        async def attempt() -> Draft:
+            room = min(self.quirks.room, self.window * 19 // 20 - size)
+            return notes_from(await self.line.call(messages, max(self.allowance, room), chat_tools=tools))
+
+        had = self.quirks.room
+        try:
+            return await attempt()
+        except CutOffError as error:
+            room = self.allowance * RETRY_ROOM + THINKING_ROOM * error.was_thinking
+            if room <= had:
+                raise
+            self.quirks.room = room
+            return await attempt()
+
+
+# ---- host/summariser.py
+# Has a model write the notes that a cut still lacks.
+
+CHUNKS_BETWEEN_MERGES = 64  # bounds the state while a very long chat is worked off
+MAX_RULES = 40
+
+Progress = Callable[[int, int], Awaitable[None]]
 
 
 @dataclass
@@ -3988,11 +4098,10 @@ class Summariser:
             window = await find_window(caller.request, caller.user, model, its_settings, num_ctx=num_ctx)
         focus = scene.log.focuses[-1]
         guidance = "\n".join(filter(None, [settings.summary_instructions, focus and f"Focus on: {focus}"]))
-        key = (model.id, time.monotonic() // QUIRK_LIFETIME_SECONDS)
-        _quirks.put(key, quirks := _quirks.get(key) or Quirks())
-        allowance, chunk_tokens = summary_sizes(scene, window.tokens, guidance, is_ollama=model.is_ollama)
+        sizes = summary_sizes(scene, window.tokens, guidance, is_ollama=model.is_ollama)
         line = Line(turn, model, choice.effort, in_background=in_background)
-        return cls(turn, scene, line, window.tokens, chunk_tokens, Brief(allowance, guidance), quirks)
+        brief = Brief(sizes.note, guidance, is_foreign(prose_sample(scene.log.entries)))
+        return cls(turn, scene, line, window.tokens, sizes.chunk, brief, quirks_of(model.id))
 
     async def cover(self, end: int, notes: Sequence[Note], progress: Progress) -> None:
         """Adds to `notes` until they tell the log up to `end` within their budget. Each is stored as it is done."""
@@ -4080,25 +4189,14 @@ class Summariser:
         rules: Sequence[str] | None = None,
     ) -> None:
         """`tools` marks a repeat of the chat's own request. `rules` are already checked, and replace the model's."""
-
-        async def attempt() -> tuple[str, list[str]]:
-            room = min(self.quirks.room, self.window * 19 // 20 - size)
-            return notes_from(await self.line.call(messages, max(self.brief.allowance, room), chat_tools=tools))
-
-        had = self.quirks.room
-        try:
-            text, claims = await attempt()
-        except CutOffError as error:
-            room = self.brief.allowance * RETRY_ROOM + THINKING_ROOM * error.was_thinking
-            if room <= had:
-                raise
-            self.quirks.room = room
-            text, claims = await attempt()
         log = self.scene.log
+        entries = log.entries[span.start : span.stop]
+        drafter = Drafter(self.line, self.window, self.brief.allowance, self.quirks)
+        draft = await drafter.draft(messages, size, tools, prose_sample(entries))
         if rules is None:
-            said = [entry.text for entry in log.entries[span.start : span.stop] if entry.opens_turn]
-            rules = await asyncio.to_thread(verified_rules, claims, said)
-        note = Note(span.start, span.stop, log.focuses[-1], text, tuple(dict.fromkeys(rules))[-MAX_RULES:])
+            said = [entry.text for entry in entries if entry.opens_turn]
+            rules = await asyncio.to_thread(verified_rules, draft.claims, said)
+        note = Note(span.start, span.stop, log.focuses[-1], draft.text, tuple(dict.fromkeys(rules))[-MAX_RULES:])
         self.notes.append(note)
         await self.turn.store.change(lambda state: with_note(state, log, note))
 

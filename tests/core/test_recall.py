@@ -48,6 +48,12 @@ def test_a_request_for_two_values_gets_both():
     assert "61616" in text and "4471" in text
 
 
+def test_a_value_comes_with_the_reply_to_it_and_not_the_talk_before_it():
+    said = [user("Lovely weather."), assistant("It is sunny."), user("The broker listens on port 61616.")]
+    text = recalled([*said, assistant("Better use the default.")], "Which port has the broker?")
+    assert "61616" in text and "Better use the default." in text and "sunny" not in text
+
+
 def test_a_correction_comes_too_and_after_the_value():
     said = [user("The broker listens on port 61616."), assistant("Noted."), *turns(3, start=90)]
     said += [user("Scrap 61616, I meant 61617."), assistant("Noted.")]

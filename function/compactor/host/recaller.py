@@ -15,6 +15,8 @@ from ..recall.tool import RECALL_TOOL_SPEC, reopen_message, search_originals
 from .webui import Json
 
 INDEX_BYTES = 48_000_000
+# Most of a short chat's index is SQLite's own, and it is built again in milliseconds, so hundreds aren't worth keeping.
+LEAST_INDEX_WEIGHT = 1_000_000
 
 _indexes: BoundedCache[PassageIndex] = BoundedCache(INDEX_BYTES)
 
@@ -47,4 +49,4 @@ def _index_of(chat: str) -> Iterator[PassageIndex]:
     index = _indexes.get(chat) or PassageIndex()
     with index.lock:
         yield index
-        _indexes.put(chat, index, index.bytes_used)
+        _indexes.put(chat, index, max(index.bytes_used, LEAST_INDEX_WEIGHT))

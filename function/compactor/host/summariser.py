@@ -1,44 +1,31 @@
 """Has a model write the notes that a cut still lacks."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from typing import Self
 
-from ..core.cache import BoundedCache
 from ..core.messages import Message, mended, user_says
 from ..core.notes import Note, covering, gaps_in, with_note
 from ..core.scene import Scene
 from ..core.toolset import Tool
 from ..settings.resolve import resolve_settings
+from ..summary.language import is_foreign, prose_sample
 from ..summary.plan import INSTRUCTION_TOKENS, RETRY_ROOM, Chunk, chunks_of, groups_to_merge, summary_sizes
 from ..summary.prompts import Brief
-from ..summary.replies import CutOffError, NotNotesError, SummaryError, notes_from, verified_rules
+from ..summary.replies import NotNotesError, SummaryError, verified_rules
 from .calls import Line
+from .drafter import Drafter, Quirks, quirks_of
 from .models import describe_model, find_window
 from .turn import Turn
 from .webui import saved_params
 
-THINKING_ROOM = 4_096
 CHUNKS_BETWEEN_MERGES = 64  # bounds the state while a very long chat is worked off
-QUIRK_LIFETIME_SECONDS = 3_600
 MAX_RULES = 40
 
 Progress = Callable[[int, int], Awaitable[None]]
-
-
-@dataclass
-class Quirks:
-    """What a model's failures have taught us, so that the next summary doesn't pay for them again."""
-
-    needs_transcript: bool = False
-    room: int = 0
-
-
-_quirks: BoundedCache[Quirks] = BoundedCache(500)
 
 
 @dataclass
@@ -63,11 +50,10 @@ class Summariser:
             window = await find_window(caller.request, caller.user, model, its_settings, num_ctx=num_ctx)
         focus = scene.log.focuses[-1]
         guidance = "\n".join(filter(None, [settings.summary_instructions, focus and f"Focus on: {focus}"]))
-        key = (model.id, time.monotonic() // QUIRK_LIFETIME_SECONDS)
-        _quirks.put(key, quirks := _quirks.get(key) or Quirks())
-        allowance, chunk_tokens = summary_sizes(scene, window.tokens, guidance, is_ollama=model.is_ollama)
+        sizes = summary_sizes(scene, window.tokens, guidance, is_ollama=model.is_ollama)
         line = Line(turn, model, choice.effort, in_background=in_background)
-        return cls(turn, scene, line, window.tokens, chunk_tokens, Brief(allowance, guidance), quirks)
+        brief = Brief(sizes.note, guidance, is_foreign(prose_sample(scene.log.entries)))
+        return cls(turn, scene, line, window.tokens, sizes.chunk, brief, quirks_of(model.id))
 
     async def cover(self, end: int, notes: Sequence[Note], progress: Progress) -> None:
         """Adds to `notes` until they tell the log up to `end` within their budget. Each is stored as it is done."""
@@ -155,24 +141,13 @@ class Summariser:
         rules: Sequence[str] | None = None,
     ) -> None:
         """`tools` marks a repeat of the chat's own request. `rules` are already checked, and replace the model's."""
-
-        async def attempt() -> tuple[str, list[str]]:
-            room = min(self.quirks.room, self.window * 19 // 20 - size)
-            return notes_from(await self.line.call(messages, max(self.brief.allowance, room), chat_tools=tools))
-
-        had = self.quirks.room
-        try:
-            text, claims = await attempt()
-        except CutOffError as error:
-            room = self.brief.allowance * RETRY_ROOM + THINKING_ROOM * error.was_thinking
-            if room <= had:
-                raise
-            self.quirks.room = room
-            text, claims = await attempt()
         log = self.scene.log
+        entries = log.entries[span.start : span.stop]
+        drafter = Drafter(self.line, self.window, self.brief.allowance, self.quirks)
+        draft = await drafter.draft(messages, size, tools, prose_sample(entries))
         if rules is None:
-            said = [entry.text for entry in log.entries[span.start : span.stop] if entry.opens_turn]
-            rules = await asyncio.to_thread(verified_rules, claims, said)
-        note = Note(span.start, span.stop, log.focuses[-1], text, tuple(dict.fromkeys(rules))[-MAX_RULES:])
+            said = [entry.text for entry in entries if entry.opens_turn]
+            rules = await asyncio.to_thread(verified_rules, draft.claims, said)
+        note = Note(span.start, span.stop, log.focuses[-1], draft.text, tuple(dict.fromkeys(rules))[-MAX_RULES:])
         self.notes.append(note)
         await self.turn.store.change(lambda state: with_note(state, log, note))

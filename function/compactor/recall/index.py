@@ -46,7 +46,7 @@ class PassageIndex:
     @property
     def bytes_used(self) -> int:
         (size,) = self._db.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size").fetchone()
-        return int(size) + 12 * len(self.entry_of) + 100 * len(self._digests) + 100_000
+        return int(size) + 12 * len(self.entry_of) + 100 * len(self._digests)
 
     def follow(self, log: Log, end: int) -> None:
         """Makes the index that of the first `end` entries, reading only those that it doesn't have."""

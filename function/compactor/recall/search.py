@@ -53,19 +53,23 @@ def recall_text(index: PassageIndex, scene: Scene, layout: Layout, tokens: int) 
 
 
 def ranked_passages(index: PassageIndex, log: Log, terms: Sequence[TermMatches], is_hidden: IsHidden) -> list[int]:
+    def can_quote(passage: int) -> bool:
+        return 0 <= passage < len(index.entry_of) and is_hidden(passage)
+
     scores = _scores_in_context(terms)
-    hidden = (passage for passage in scores if 0 <= passage < len(index.entry_of) and is_hidden(passage))
-    ranked = nlargest(MAX_CANDIDATES, hidden, key=lambda passage: (scores[passage], passage))
+    ranked = nlargest(MAX_CANDIDATES, filter(can_quote, scores), key=lambda passage: (scores[passage], passage))
     with_value = {passage for passage in ranked if holds_exact_value(index.text(log, passage))}
     for passage in with_value:
         scores[passage] *= VALUE_BONUS
     ranked.sort(key=scores.__getitem__, reverse=True)
-    prose, value = WEAKEST_BESIDE_VALUE if with_value.intersection(ranked[:1]) else (WEAKEST_SHARE, WEAKEST_SHARE)
+    is_lookup = bool(with_value.intersection(ranked[:1]))
+    prose, value = WEAKEST_BESIDE_VALUE if is_lookup else (WEAKEST_SHARE, WEAKEST_SHARE)
     ranked = [at for at in ranked if scores[at] >= (value if at in with_value else prose) * scores[ranked[0]]]
     leading = ranked[:LEADING_HITS]
     corrections = [later for hit in leading for later in _later_mentions(index, log, hit) if is_hidden(later)]
-    neighbours = [neighbour for hit in leading for neighbour in _neighbours(index, hit, is_hidden)]
-    return list(dict.fromkeys([*leading, *corrections, *neighbours, *ranked]))
+    # A value needs only what was said in reply. With more around it, a small model repeats that instead.
+    around = [ranked[0] + 1] if is_lookup else [hit + step for hit in leading for step in (1, -1)]
+    return list(dict.fromkeys([*leading, *corrections, *filter(can_quote, around), *ranked]))
 
 
 def quoted_passages(index: PassageIndex, scene: Scene, ranked: Iterable[int], tokens: int) -> str:
@@ -103,10 +107,6 @@ def _scores_in_context(terms: Sequence[TermMatches]) -> dict[int, float]:
         for passage, score in best.items():
             scores[passage] += score
     return scores
-
-
-def _neighbours(index: PassageIndex, passage: int, is_hidden: IsHidden) -> list[int]:
-    return [near for near in (passage + 1, passage - 1) if 0 <= near < len(index.entry_of) and is_hidden(near)]
 
 
 def _later_mentions(index: PassageIndex, log: Log, passage: int) -> list[int]:

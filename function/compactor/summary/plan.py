@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..core.log import Entry, Log
 from ..core.messages import calls_of, media_of
@@ -25,8 +26,13 @@ class Chunk:
     transcript: str
 
 
-def summary_sizes(scene: Scene, summariser_window: int, guidance: str, *, is_ollama: bool) -> tuple[int, int]:
-    """Tokens for a note and for a chunk. Decoding is the cost, so a note is short: recall has what it leaves out."""
+class SummarySizes(NamedTuple):
+    note: int
+    chunk: int
+
+
+def summary_sizes(scene: Scene, summariser_window: int, guidance: str, *, is_ollama: bool) -> SummarySizes:
+    """In tokens. Decoding is the cost, so a note is short: recall has what it leaves out."""
     budget = scene.budget
     allowance = budget.notes // 4 if scene.settings.summary_budget else SMALLEST_ALLOWANCE + budget.notes // 16
     allowance = min(max(SMALLEST_ALLOWANCE, allowance), summariser_window // 10)
@@ -34,7 +40,7 @@ def summary_sizes(scene: Scene, summariser_window: int, guidance: str, *, is_oll
     wanted = MAX_OLLAMA_CHUNK if is_ollama else MAX_AUTO_CHUNK
     if scene.settings.summarizer_chunk:
         wanted = scene.settings.summarizer_chunk.of(summariser_window)
-    return allowance, max(SMALLEST_ALLOWANCE, min(wanted, int(room / max(1, scene.measured_scale))))
+    return SummarySizes(allowance, max(SMALLEST_ALLOWANCE, min(wanted, int(room / max(1, scene.measured_scale)))))
 
 
 def chunks_of(log: Log, span: range, tokens: int) -> Iterator[Chunk]:

@@ -5,19 +5,32 @@ from dataclasses import dataclass
 from ..core.quoting import defused, framed
 
 # The labels tell notes from a reply that carries on the chat, and mark the lines that code checks.
-NOTE_LABELS = ("QUOTE", "GOAL", "DECIDED", "DONE", "OPEN", "FACTS")
+RULE_LABELS = ("RULE", "QUOTE")
+NOTE_LABELS = (*RULE_LABELS, "GOAL", "DECIDED", "DONE", "OPEN", "FACTS")
 WORDS_PER_TOKEN = 0.4  # models run over a word limit
-# In steps, because a small model copies a form and skips the end of a paragraph. The user's own words come first:
-# once it has begun in their language, it stays in it. The facts come last, since that list is where it runs on.
-STEPS = """\
-1. Write QUOTE: and copy, word for word, any earlier sentence in which the user told you never or always to do \
-something. If there is none, write QUOTE: none.
+# In steps, because a small model copies a form and skips the end of a paragraph. The facts come last, since that list
+# is where it runs on.
+LATER_STEPS = """\
 2. Write GOAL: and what the user wanted, in the user's own words.
 3. Write DECIDED: and what was decided, and what it replaced.
 4. Write DONE: and what is finished.
 5. Write OPEN: and what is still open.
 6. Write FACTS: and the exact names, numbers and paths.
 Do not translate anything: keep to the language of the conversation."""
+# Asked for a rule, a small model finds the right sentence more often, but words it in English and goes on in English.
+# Asked for a quote, it begins in the user's language, and mostly stays in it.
+STEPS = f"""\
+1. Write RULE: and copy, word for word and untranslated, the user's earlier sentence about what you must never or \
+always do, if any.
+{LATER_STEPS} Start with RULE:"""
+FOREIGN_STEPS = f"""\
+1. Write QUOTE: and copy, word for word, any earlier sentence in which the user told you never or always to do \
+something. If there is none, write QUOTE: none.
+{LATER_STEPS}"""
+TRANSLATE_BACK = (
+    "The conversation was not in English. Translate those lines into its language, but keep the English labels. "
+    "After QUOTE:, copy the user's original sentence."
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +39,8 @@ class Brief:
 
     allowance: int
     guidance: str
+    is_foreign: bool
+    """Whether the chat is in another language than English."""
 
     def after_chat(self, *, has_record: bool) -> str:
         """Appended to the chat itself, which the provider has in its prompt cache."""
@@ -41,4 +56,4 @@ class Brief:
     def _ask(self, subject: str) -> str:
         words = int(self.allowance * WORDS_PER_TOKEN) // 10 * 10
         ask = f"Summarise {subject} in six short lines, at most {words} words in all."
-        return f"{ask}\n{STEPS}\n{defused(self.guidance)}".strip()
+        return f"{ask}\n{FOREIGN_STEPS if self.is_foreign else STEPS}\n{defused(self.guidance)}".strip()

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.messages import as_text, reasoning_of, text_of
 from ..core.quoting import SENTENCE_END
-from .prompts import NOTE_LABELS, STEPS
+from .prompts import FOREIGN_STEPS, NOTE_LABELS, RULE_LABELS, STEPS
 
 MAX_REPLY_CHARS = 40_000
 MAX_RULE_CHARS = 400
@@ -14,7 +14,7 @@ MIN_RULE_CHARS = 8
 MAX_QUOTES = 20
 MIN_ECHO_CHARS = 20
 MAX_SEARCHED_CHARS = 200_000
-SHARED_WORDS = 0.75  # of both the quote and the sentence
+SHARE_OF_QUOTE, SHARE_OF_SENTENCE = 0.75, 0.5  # the words that the two must have in common
 THINKING = re.compile(r"\A.*</(?:think|thinking|reasoning|thought)>", re.DOTALL)
 UNFINISHED_THINKING = re.compile(r"\s*<(?:think|thinking|reasoning|thought)>")
 TOOL_SYNTAX = re.compile(r"<\|?/?(?:tool_call|function[=_ >]|invoke\b)|\[TOOL_CALLS\]|\A\W*(?:json\W*)?name\"\s*:")
@@ -22,8 +22,18 @@ TOOL_SYNTAX = re.compile(r"<\|?/?(?:tool_call|function[=_ >]|invoke\b)|\[TOOL_CA
 LABELLED_LINE = re.compile(
     rf"[\W\d_]{{0,8}}(?:Write )?({'|'.join(NOTE_LABELS)})S?[*_ ]{{0,4}}(?:[:\uff1a][*_\]]{{0,4}} *|$)(.*)", re.I
 )
+LABEL_WITHIN_LINE = re.compile(rf"(?<=[.!?\u3002]) +(?=(?:{'|'.join(NOTE_LABELS)}):)")
 ITEM_ENDS = ("\n", ", ", "; ", "\uff0c", "\u3001")
 QUOTED = re.compile(r"[\"“«\u300c]([^\"”»\u300d]+)[\"”»\u300d]")
+
+
+class Draft(NamedTuple):
+    text: str
+    claims: list[str]
+    """The lines that claim to quote a rule."""
+
+    def __str__(self) -> str:
+        return "\n".join([*(f"QUOTE: {claim}" for claim in self.claims), self.text])
 
 
 class SummaryError(Exception):
@@ -44,14 +54,13 @@ class NotNotesError(SummaryError):
     """The model answered, but with something else."""
 
 
-def notes_from(completion: Mapping[str, Any]) -> tuple[str, list[str]]:
-    """The notes' text, and the lines that claim to quote a rule."""
+def notes_from(completion: Mapping[str, Any]) -> Draft:
     choices = completion.get("choices")
     if not isinstance(choices, list) or not choices:
         raise SummaryError("it returned an error", as_text(completion.get("error") or completion)[:2_000])
     message = choices[0].get("message") or {}
     whole = text_of(message)[:MAX_REPLY_CHARS]
-    text = THINKING.sub("", whole).strip()
+    text = LABEL_WITHIN_LINE.sub("\n", THINKING.sub("", whole).strip())
     is_mid_thought = bool(UNFINISHED_THINKING.match(text)) or (not text and bool(reasoning_of(message)))
     if message.get("tool_calls") or TOOL_SYNTAX.search(text):
         raise NotNotesError("it called a tool")
@@ -79,31 +88,32 @@ def verified_rules(claims: Iterable[str], user_texts: Iterable[str]) -> tuple[st
 
 
 def _points_to(quote: str, sentence: str) -> bool:
-    """A small model changes a word or two as it copies. That does no harm: it is the sentence that is kept."""
+    """A small model drops or changes words as it copies. That does no harm: it is the sentence that is kept."""
     quoted, said = set(quote.split()), set(sentence.split())
-    return quote in sentence or sentence in quote or len(quoted & said) >= SHARED_WORDS * max(len(quoted), len(said))
+    enough = max(SHARE_OF_QUOTE * len(quoted), SHARE_OF_SENTENCE * len(said))
+    return quote in sentence or sentence in quote or len(quoted & said) >= enough
 
 
 def _labels_in(text: str) -> tuple[str, ...]:
     return tuple(match[1].upper() for line in text.splitlines() if (match := LABELLED_LINE.match(line.strip())))
 
 
-def _without_rules(text: str) -> tuple[str, list[str]]:
+def _without_rules(text: str) -> Draft:
     lines: list[str] = []
     claims: list[str] = []
-    label = ""
+    label, steps = "", _plain(f"{STEPS} {FOREIGN_STEPS}")
     for line in dict.fromkeys(line.strip() for line in text.splitlines()):
         labelled = LABELLED_LINE.match(line)
         label, said = (labelled[1].upper(), labelled[2]) if labelled else (label, line)
-        if len(said) >= MIN_ECHO_CHARS and _plain(said) in _plain(STEPS):  # a very small model copies the instruction
-            continue
-        if label == "QUOTE":
+        if len(said) >= MIN_ECHO_CHARS and _plain(said) in steps:
+            continue  # a very small model copies the instruction
+        if label in RULE_LABELS:
             claims.append(said)
         elif label and line:  # what comes before the first label is chatter
             lines.append(f"{label}: {said}".strip() if labelled else line)
     if not lines:
         raise NotNotesError("its reply was not a summary")
-    return "\n".join(lines), claims
+    return Draft("\n".join(lines), claims)
 
 
 def _plain(text: str) -> str:
