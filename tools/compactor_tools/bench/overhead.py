@@ -73,6 +73,7 @@ class Filter: pass
 # deadlocks when as many turns start at once as its pool has connections.
 LOAD_SETTINGS = {"DATABASE_POOL_SIZE": "300", "DATABASE_POOL_TIMEOUT": "120", "WEBSOCKET_SERVER_PING_TIMEOUT": "600"}
 LOAD_CHATS, LOAD_TURNS, LOAD_FAULT_RATE = 200, 10, 0.2
+LOAD_WAVES = 2  # memory grows with the chats in flight, so only a second set of them can tell that from a leak
 
 
 class LoadRound(NamedTuple):
@@ -132,7 +133,7 @@ def under_load(arena: Arena, contender: Contender, window: int, host: Host) -> I
             over.wait()
         return Say(error=(500, {"error": "down"})) if draw < LOAD_FAULT_RATE else stand_in_summary(call)
 
-    exchanges = work_chat(LOAD_CHATS * LOAD_TURNS, tokens_in=500, tokens_out=400)
+    exchanges = work_chat(LOAD_WAVES * LOAD_CHATS * LOAD_TURNS, tokens_in=500, tokens_out=400)
     model.listing, model.summarise = None, unreliable  # as a hosted model, whose summaries run beside the turns
     model.chat = lambda call: Say(rng.choice(exchanges).answer)
     arena.admin.models()
@@ -144,15 +145,16 @@ def under_load(arena: Arena, contender: Contender, window: int, host: Host) -> I
         return LoadRound(moment, errors, len(model.of_kind("summary")), resident, memory().rss)
 
     with Tab(arena.admin) as tab, ThreadPoolExecutor(LOAD_CHATS) as pool:
-        chats = [Chat(copy.copy(tab), first.model) for _ in range(LOAD_CHATS)]
-        for chat in chats:  # one socket, but an HTTP client each: httpx's pool fails under this many threads
-            chat.tab.api = Api(tab.api.url, tab.api.token)
-        for turn in range(LOAD_TURNS):
-            questions = [exchange.question for exchange in exchanges[turn::LOAD_TURNS]]
+        for done in range(LOAD_WAVES * LOAD_TURNS):
+            if done % LOAD_TURNS == 0:
+                chats = [Chat(copy.copy(tab), first.model) for _ in range(LOAD_CHATS)]
+                for chat in chats:  # one socket, but an HTTP client each: httpx's pool fails under this many threads
+                    chat.tab.api = Api(tab.api.url, tab.api.token)
+            questions = [exchange.question for exchange in exchanges[done * LOAD_CHATS : (done + 1) * LOAD_CHATS]]
             errors += [reply.error for reply in pool.map(Chat.send, chats, questions) if reply.error]
             time.sleep(2)
             arena.on_turn()
-            yield report(f"{(turn + 1) * LOAD_CHATS:,} turns")
+            yield report(f"{(done + 1) * LOAD_CHATS:,} turns")
         over.set()
         arena.provider.wait_until_quiet(5)
         yield report("the last summary")
