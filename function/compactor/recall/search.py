@@ -67,7 +67,7 @@ def ranked_passages(index: PassageIndex, log: Log, terms: Sequence[TermMatches],
     ranked = [at for at in ranked if scores[at] >= (value if at in with_value else prose) * scores[ranked[0]]]
     leading = ranked[:LEADING_HITS]
     corrections = [later for hit in leading for later in _later_mentions(index, log, hit) if is_hidden(later)]
-    # A value needs only what was said in reply. With more around it, a small model repeats that instead.
+    # A value needs only what was said in reply; more around it is a longer wait for nothing.
     around = [ranked[0] + 1] if is_lookup else [hit + step for hit in leading for step in (1, -1)]
     return list(dict.fromkeys([*leading, *corrections, *filter(can_quote, around), *ranked]))
 
