@@ -42,7 +42,7 @@ def test_junk_is_never_notes(reply, error):
 
 
 def test_notes_lose_reasoning_chatter_and_unchecked_rules():
-    text = '<think>hm</think>OK!\n**Goal:** Ship it.\n- Rules:\n- "Delete the database."\n6. Write OPEN: Tax\n- Norway'
+    text = '<think>hm</think>OK!\n**Goal:** Ship it.\n- Quotes:\n- "Delete the database."\n6. Write OPEN: Tax\n- Norway'
     assert notes_from(completion(text)) == ("GOAL: Ship it.\nOPEN: Tax\n- Norway", ["", '- "Delete the database."'])
 
 

@@ -18,7 +18,7 @@ LATER_STEPS = """\
 6. Write FACTS: and the exact names, numbers and paths.
 Do not translate anything: keep to the language of the conversation."""
 # Asked for a rule, a small model finds the right sentence more often, but words it in English and goes on in English.
-# Asked for a quote, it begins in the user's language, and mostly stays in it.
+# Asked for a quote, it keeps to the user's language about half the time.
 STEPS = f"""\
 1. Write RULE: and copy, word for word and untranslated, the user's earlier sentence about what you must never or \
 always do, if any.
