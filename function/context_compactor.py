@@ -2602,8 +2602,8 @@ def split_at_question(messages: list[Message]) -> tuple[list[Message], list[Mess
 # What the summariser is asked.
 
 # The labels tell notes from a reply that carries on the chat, and mark the lines that code checks.
-RULE_LABELS = ("RULE", "QUOTE")
-NOTE_LABELS = (*RULE_LABELS, "GOAL", "DECIDED", "DONE", "OPEN", "FACTS")
+RULE_LABEL = "RULE"
+NOTE_LABELS = (RULE_LABEL, "GOAL", "DECIDED", "DONE", "OPEN", "FACTS")
 WORDS_PER_TOKEN = 0.4  # models run over a word limit
 # In steps, because a small model copies a form and skips the end of a paragraph. The facts come last, since that list
 # is where it runs on.
@@ -2612,22 +2612,22 @@ LATER_STEPS = """\
 3. Write DECIDED: and what was decided, and what it replaced.
 4. Write DONE: and what is finished.
 5. Write OPEN: and what is still open.
-6. Write FACTS: and the exact names, numbers and paths.
-Do not translate anything: keep to the language of the conversation."""
-# Asked for a rule, a small model finds the right sentence more often, but words it in English and goes on in English.
-# Asked for a quote, it keeps to the user's language about half the time.
+6. Write FACTS: and the exact names, numbers and paths."""
 STEPS = f"""\
 1. Write RULE: and copy, word for word and untranslated, the user's earlier sentence about what you must never or \
 always do, if any.
-{LATER_STEPS} Start with RULE:"""
-FOREIGN_STEPS = f"""\
-1. Write QUOTE: and copy, word for word, any earlier sentence in which the user told you never or always to do \
-something. If there is none, write QUOTE: none.
-{LATER_STEPS}"""
-TRANSLATE_BACK = (
-    "The conversation was not in English. Translate those lines into its language, but keep the English labels. "
-    "After QUOTE:, copy the user's original sentence."
-)
+{LATER_STEPS}
+Do not translate anything: keep to the language of the conversation. Start with RULE:"""
+# Named fewer than three times in the whole request, the language doesn't hold.
+STEPS_IN_LANGUAGE = f"""\
+1. Write RULE: and copy, word for word, the user's earlier {{language}} sentence about what you must never or always \
+do, if any.
+{LATER_STEPS}
+Start with RULE: and, after each label, write in {{language}}."""
+
+
+def steps_in(language: str | None) -> str:
+    return STEPS_IN_LANGUAGE.format(language=language) if language else STEPS
 
 
 @dataclass(frozen=True)
@@ -2636,8 +2636,7 @@ class Brief:
 
     allowance: int
     guidance: str
-    is_foreign: bool
-    """Whether the chat is in another language than English."""
+    language: str | None
 
     def after_chat(self, *, has_record: bool) -> str:
         """Appended to the chat itself, which the provider has in its prompt cache."""
@@ -2652,20 +2651,58 @@ class Brief:
 
     def _ask(self, subject: str) -> str:
         words = int(self.allowance * WORDS_PER_TOKEN) // 10 * 10
-        ask = f"Summarise {subject} in six short lines, at most {words} words in all."
-        return f"{ask}\n{FOREIGN_STEPS if self.is_foreign else STEPS}\n{defused(self.guidance)}".strip()
+        lines = f"six short lines of {self.language}" if self.language else "six short lines"
+        ask = f"Summarise {subject} in {lines}, at most {words} words in all."
+        return f"{ask}\n{steps_in(self.language)}\n{defused(self.guidance)}".strip()
+
+
+# ---- summary/rules.py
+# Checks the rules that a summariser claims to quote against what the user wrote.
+
+MAX_RULE_CHARS = 400
+MIN_RULE_BYTES = 8
+MAX_QUOTES = 20
+MAX_SEARCHED_CHARS = 200_000
+SHARE_IN_COMMON = 0.5  # of the longer one's letter triples, which survive inflection and need no spaces
+QUOTED = re.compile(r"[\"\u201c\xab\u300c]([^\"\u201d\xbb\u300d]+)[\"\u201d\xbb\u300d]")
+
+
+def verified_rules(claims: Iterable[str], user_texts: Iterable[str]) -> tuple[str, ...]:
+    """The user's own sentences that the claims quote. Whole ones, since half of `never use tabs` misleads."""
+    quotes = [bare_words(quote) for claim in claims for quote in QUOTED.findall(claim) or SENTENCE_END.split(claim)]
+    wanted = {quote: _triples(quote) for quote in list(filter(_is_long_enough, quotes))[:MAX_QUOTES]}
+
+    def is_quoted(sentence: str) -> bool:
+        """A small model drops or changes words as it copies. That does no harm: it is the sentence that is kept."""
+        said = bare_words(sentence)
+        triples = _triples(said)
+        return _is_long_enough(said) and any(
+            quote in said or said in quote or len(its & triples) >= SHARE_IN_COMMON * max(len(its), len(triples))
+            for quote, its in wanted.items()
+        )
+
+    sentences = (one for text in user_texts if wanted for one in SENTENCE_END.split(text[:MAX_SEARCHED_CHARS]))
+    return tuple(dict.fromkeys(one.strip() for one in sentences if len(one) <= MAX_RULE_CHARS and is_quoted(one)))
+
+
+def bare_words(text: str) -> str:
+    return " ".join(re.findall(r"\w+", text.casefold()))
+
+
+def _is_long_enough(text: str) -> bool:
+    return len(text.encode()) >= MIN_RULE_BYTES
+
+
+def _triples(text: str) -> set[str]:
+    padded = f" {text} "
+    return {padded[at : at + 3] for at in range(len(text))}
 
 
 # ---- summary/replies.py
 # Accepts a summariser's reply as notes, or says why not.
 
 MAX_REPLY_CHARS = 40_000
-MAX_RULE_CHARS = 400
-MIN_RULE_CHARS = 8
-MAX_QUOTES = 20
 MIN_ECHO_CHARS = 20
-MAX_SEARCHED_CHARS = 200_000
-SHARE_OF_QUOTE, SHARE_OF_SENTENCE = 0.75, 0.5  # the words that the two must have in common
 THINKING = re.compile(r"\A.*</(?:think|thinking|reasoning|thought)>", re.DOTALL)
 UNFINISHED_THINKING = re.compile(r"\s*<(?:think|thinking|reasoning|thought)>")
 TOOL_SYNTAX = re.compile(r"<\|?/?(?:tool_call|function[=_ >]|invoke\b)|\[TOOL_CALLS\]|\A\W*(?:json\W*)?name\"\s*:")
@@ -2673,18 +2710,15 @@ TOOL_SYNTAX = re.compile(r"<\|?/?(?:tool_call|function[=_ >]|invoke\b)|\[TOOL_CA
 LABELLED_LINE = re.compile(
     rf"[\W\d_]{{0,8}}(?:Write )?({'|'.join(NOTE_LABELS)})S?[*_ ]{{0,4}}(?:[:\uff1a][*_\]]{{0,4}} *|$)(.*)", re.I
 )
-LABEL_WITHIN_LINE = re.compile(rf"(?<=[.!?\u3002]) +(?=(?:{'|'.join(NOTE_LABELS)}):)")
+ANY_LABEL = re.compile(r"^(?:\d\. )?\**[^\W\d][\w ]{0,20}\** ?[:\uff1a]\** *", re.M)
+LABEL_WITHIN_LINE = re.compile(rf"(?<=[.!?\u3002])(?<!^\d\.) +(?=(?:{'|'.join(NOTE_LABELS)}):)", re.M)
 ITEM_ENDS = ("\n", ", ", "; ", "\uff0c", "\u3001")
-QUOTED = re.compile(r"[\"\u201c\xab\u300c]([^\"\u201d\xbb\u300d]+)[\"\u201d\xbb\u300d]")
 
 
 class Draft(NamedTuple):
     text: str
     claims: list[str]
     """The lines that claim to quote a rule."""
-
-    def __str__(self) -> str:
-        return "\n".join([*(f"QUOTE: {claim}" for claim in self.claims), self.text])
 
 
 class SummaryError(Exception):
@@ -2705,13 +2739,15 @@ class NotNotesError(SummaryError):
     """The model answered, but with something else."""
 
 
-def notes_from(completion: Mapping[str, Any]) -> Draft:
+def notes_from(completion: Mapping[str, Any], language: str | None = None) -> Draft:
+    """`language` is the one that the request named."""
     choices = completion.get("choices")
     if not isinstance(choices, list) or not choices:
         raise SummaryError("it returned an error", as_text(completion.get("error") or completion)[:2_000])
     message = choices[0].get("message") or {}
     whole = text_of(message)[:MAX_REPLY_CHARS]
     text = LABEL_WITHIN_LINE.sub("\n", THINKING.sub("", whole).strip())
+    text = _with_our_labels(text) if language else text
     is_mid_thought = bool(UNFINISHED_THINKING.match(text)) or (not text and bool(reasoning_of(message)))
     if message.get("tool_calls") or TOOL_SYNTAX.search(text):
         raise NotNotesError("it called a tool")
@@ -2722,53 +2758,39 @@ def notes_from(completion: Mapping[str, Any]) -> Draft:
         text = text[: max(map(text.rfind, ITEM_ENDS))]
     if not text:
         raise NotNotesError("its reply was empty")
-    return _without_rules(text)
+    return _without_rules(text, bare_words(steps_in(language)))
 
 
-def verified_rules(claims: Iterable[str], user_texts: Iterable[str]) -> tuple[str, ...]:
-    """The user's own sentences that the claims quote. Whole ones, since half of `never use tabs` misleads."""
-    quotes = [_plain(quote) for claim in claims for quote in QUOTED.findall(claim) or SENTENCE_END.split(claim)]
-    quotes = [quote for quote in quotes if len(quote.encode()) >= MIN_RULE_CHARS][:MAX_QUOTES]
-    rules = []
-    for text in user_texts if quotes else ():
-        for sentence in SENTENCE_END.split(text[:MAX_SEARCHED_CHARS]):
-            plain = _plain(sentence) if len(sentence) <= MAX_RULE_CHARS else ""
-            if len(plain.encode()) >= MIN_RULE_CHARS and any(_points_to(quote, plain) for quote in quotes):
-                rules.append(sentence.strip())
-    return tuple(dict.fromkeys(rules))
-
-
-def _points_to(quote: str, sentence: str) -> bool:
-    """A small model drops or changes words as it copies. That does no harm: it is the sentence that is kept."""
-    quoted, said = set(quote.split()), set(sentence.split())
-    enough = max(SHARE_OF_QUOTE * len(quoted), SHARE_OF_SENTENCE * len(said))
-    return quote in sentence or sentence in quote or len(quoted & said) >= enough
+def _with_our_labels(text: str) -> str:
+    """Told to write in another language, a model may translate the labels too. If all are there, their order tells."""
+    if not ANY_LABEL.match(text) or len(ANY_LABEL.findall(text)) < len(NOTE_LABELS):
+        return text
+    ours = iter(NOTE_LABELS)
+    relabelled = ANY_LABEL.sub(lambda _: f"{next(ours)}: ", text, count=len(NOTE_LABELS))
+    lines = zip(text.splitlines(), relabelled.splitlines(), strict=True)
+    return relabelled if all(_labels_in(line) in ((), _labels_in(new)) for line, new in lines) else text
 
 
 def _labels_in(text: str) -> tuple[str, ...]:
     return tuple(match[1].upper() for line in text.splitlines() if (match := LABELLED_LINE.match(line.strip())))
 
 
-def _without_rules(text: str) -> Draft:
+def _without_rules(text: str, steps: str) -> Draft:
     lines: list[str] = []
     claims: list[str] = []
-    label, steps = "", _plain(f"{STEPS} {FOREIGN_STEPS}")
+    label = ""
     for line in dict.fromkeys(line.strip() for line in text.splitlines()):
         labelled = LABELLED_LINE.match(line)
         label, said = (labelled[1].upper(), labelled[2]) if labelled else (label, line)
-        if len(said) >= MIN_ECHO_CHARS and _plain(said) in steps:
+        if len(said) >= MIN_ECHO_CHARS and bare_words(said) in steps:
             continue  # a very small model copies the instruction
-        if label in RULE_LABELS:
+        if label == RULE_LABEL:
             claims.append(said)
         elif label and line:  # what comes before the first label is chatter
             lines.append(f"{label}: {said}".strip() if labelled else line)
     if not lines:
         raise NotNotesError("its reply was not a summary")
     return Draft("\n".join(lines), claims)
-
-
-def _plain(text: str) -> str:
-    return " ".join(re.findall(r"\w+", text.casefold()))
 
 
 # ---- host/logs.py
@@ -2888,119 +2910,64 @@ async def _release(lock: Any, renewing: asyncio.Task[None]) -> None:
         await lock.release()
 
 
-# ---- recall/terms.py
-# Splits text into passages, and passages into search terms, in any script.
-
-MIN_PASSAGE_CHARS = 60
-MAX_PASSAGE_CHARS = 480
-MAX_TERM_CHARS = 40
-UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-WORD = regex.compile(rf"([{UNSPACED}]+)|((?:(?![{UNSPACED}])[\p{{L}}\p{{N}}\p{{M}}])+)")
-CAMEL_PARTS = regex.compile(r"\p{Lu}?\p{Ll}+|\p{Lu}+(?!\p{Ll})")
-EXACT_VALUE = regex.compile(
-    r"\d{3}|\d\d(?![%\p{Ll}])|\d[.,]\d|\p{Latin}\d|\w[_@\\]\w|[\s.]/\w|\w\.\p{Ll}{2}|\p{Ll}\p{Lu}|`\w"
-)
-QUESTION_MARKS = ("?", "\uff1f", "\u061f")
-SENTENCE_BREAKS = (". ", "! ", "? ", "\u3002", "; ", ", ", " ")
-# Like FTS5's stemmer, this only sharpens English. In other languages, frequency in the chat does the same job.
-FUNCTION_WORDS = frozenset(
-    """a about after again all also am an and any are as at be because been before being both but by can could d did
-    didn do does doesn doing don for from had has have having he her here hers him his how i if in into is isn it its
-    just ll m me might more most much my no not now of on once or our out over re s she should so some such t than
-    that the their them then there these they this those to too up us ve very was we were what when where which while
-    who whom whose why will with would you your
-    already continue earlier explain get give go good great hello help hi let longer make need next nice ok okay please
-    really remind say see shorter simply sound sounds suggest sure tell thank thanks use want well yeah yes""".split()  # noqa: SIM905
-)
-
-
-class Sentence(NamedTuple):
-    terms: list[str]
-    asks: bool
-
-
-def sentences_of(message: str) -> list[Sentence]:
-    """A message that ends without any mark may be a question too."""
-    parts = SENTENCE_END.split(message.rstrip() + "?" * message.rstrip()[-1:].isalnum())
-    return [Sentence(terms, any(map(part.__contains__, QUESTION_MARKS))) for part in parts if (terms := terms_of(part))]
-
-
-def passage_spans(text: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
-    """Whole lines where they are of a useful length; short ones are joined, and long ones split at sentences."""
-    while start < stop:
-        limit = min(stop, start + MAX_PASSAGE_CHARS)
-        end = text.find("\n", start + MIN_PASSAGE_CHARS, limit) + 1
-        if not end and limit < stop:
-            ends = (text.rfind(mark, start + MIN_PASSAGE_CHARS, limit) + 1 for mark in SENTENCE_BREAKS)
-            end = next(filter(None, ends), 0)
-        yield start, end or limit
-        start = end or limit
-
-
-def terms_of(text: str) -> list[str]:
-    terms: list[str] = []
-    for unspaced, word in WORD.findall(text):
-        if unspaced:
-            terms += [unspaced[at : at + 2] for at in range(max(1, len(unspaced) - 1))]
-        elif len(word) <= MAX_TERM_CHARS and (folded := word.lower()) not in FUNCTION_WORDS:
-            terms.append(folded)
-            if word[1:] != folded[1:] and len(parts := CAMEL_PARTS.findall(word)) > 1:
-                terms += [part.lower() for part in parts]
-    return terms
-
-
-def holds_exact_value(text: str) -> bool:
-    """A number, path, address or identifier."""
-    return bool(EXACT_VALUE.search(text))
-
-
-def stands_beside_value(term: str, text: str) -> bool:
-    stem = stem_prefix(term) or term
-    return any(stem in sentence.lower() and holds_exact_value(sentence) for sentence in SENTENCE_END.split(text))
-
-
-def is_small_number(term: str) -> bool:
-    """Such a number turns up in dates, lists and addresses, so sharing one means nothing."""
-    return term.isdigit() and len(term) < 3
-
-
-def stem_prefix(term: str) -> str | None:
-    """The start that a word's other inflections share, in languages that we have no stemmer for."""
-    return term[: max(4, (2 * len(term) + 2) // 3)] if len(term) >= 4 and term.isalpha() else None
-
-
 # ---- summary/language.py
-# Notices notes that slipped into English, the language of our instruction. A small model does that, however asked.
+# Names a chat's language. Unless it is told the name, a small model answers our English instruction in English.
 
-TELLTALE_WORDS = frozenset(["the", "and", "with", "to", "of", "for", "is", "are", "it", "that", "you", "not", "never"])
-FOREIGN_BELOW = 0.025  # their share is about a fifth in English prose; a few are words of other languages too
-SLIPPED_FROM = 2  # notes are too terse for a share, and often slip only halfway
 SAMPLED_MESSAGES = 40
 SAMPLED_CHARS = 200  # a message starts with prose, even if code or a paste follows
+# A wrong name is worse than none, so the winner must be clear.
+MIN_DIFFERENT_SIGNS = 4
+MIN_LEAD = 2
+MAX_CHARS_PER_SIGN = 80
+# What is common in a language and rare in the others: letters, and whole words.
+LANGUAGE_SIGNS = {
+    "English": ("", "the and with of are it that you not this what how can have be your from"),
+    "Arabic": ("", "\u0641\u064a \u0639\u0644\u0649 \u0625\u0644\u0649 \u0647\u0630\u0627 \u0647\u0630\u0647 \u0623\u0646 \u0627\u0644\u062a\u064a \u0627\u0644\u0630\u064a \u0639\u0646 \u0645\u0639 \u0644\u0627 \u0647\u0644 \u0643\u064a\u0641 \u0644\u0645 \u0625\u0630\u0627 \u064a\u0645\u0643\u0646 \u063a\u064a\u0631"),
+    "Chinese": ("\u7684\u4e86\u662f\u4e0d\u6211\u4f60\u5728\u6709\u8fd9\u9019\u4eec\u5011\u5417\u55ce\u5c31\u8fd8\u9084\u8981\u53ef\u4ee5\u4e2a\u500b\u6ca1\u6c92\u4e3a\u70ba", ""),
+    "Czech": ("\u0159\u016f\u011b", "jsem jsou jste nen\xed b\xfdt tak\xe9 kter\xfd kter\xe1 nebo jako pro"),
+    "Dutch": ("", "het een niet ik voor zijn naar ook wordt worden geen maar hoe deze bij moet kunt"),
+    "French": ("", "est une pas pour vous dans avec sur et au du ce cette sont peut faut \xeatre tr\xe8s votre"),
+    "German": ("\xdf", "und ist nicht ich mit ein eine f\xfcr auf zu wir sind von auch oder wird kann im noch"),
+    "Greek": ("", "\u03ba\u03b1\u03b9 \u03c4\u03bf \u03bd\u03b1 \u03c4\u03b7\u03c2 \u03c4\u03b7\u03bd \u03c4\u03bf\u03c5 \u03b3\u03b9\u03b1 \u03bc\u03b5 \u03b4\u03b5\u03bd \u03b5\u03af\u03bd\u03b1\u03b9 \u03b1\u03c0\u03cc \u03c0\u03bf\u03c5 \u03c4\u03b1 \u03b8\u03b1 \u03c3\u03c4\u03bf \u03c3\u03b5"),
+    "Hebrew": ("", "\u05d0\u05ea \u05e9\u05dc \u05dc\u05d0 \u05e2\u05dc \u05d6\u05d4 \u05e2\u05dd \u05d0\u05e0\u05d9 \u05d4\u05d5\u05d0 \u05d9\u05e9 \u05d0\u05dd \u05db\u05dc \u05d0\u05d5 \u05de\u05d4 \u05d2\u05dd \u05d0\u05d9\u05df \u05db\u05d3\u05d9 \u05e0\u05d9\u05ea\u05df"),
+    "Hindi": ("", "\u0939\u0948 \u0939\u0948\u0902 \u092e\u0947\u0902 \u0914\u0930 \u0928\u0939\u0940\u0902 \u0915\u0947 \u0915\u0940 \u0938\u0947 \u092f\u0939 \u092e\u0948\u0902 \u0932\u093f\u090f \u0915\u094b \u0906\u092a \u0915\u094d\u092f\u093e"),
+    "Hungarian": ("\u0151\u0171", "az \xe9s hogy egy vagy csak m\xe9g m\xe1r kell lehet nincs ezt ez nem"),
+    "Indonesian": ("", "yang dan untuk dengan tidak ini itu saya dari bisa akan anda adalah dapat karena"),
+    "Italian": ("", "che di \xe8 per sono della delle anche pi\xf9 questo gli nel essere pu\xf2 ancora ho alla"),
+    "Japanese": ("\u306e\u306f\u3092\u306b\u304c\u3067\u3068\u305f\u3057\u3066\u3059\u307e\u304b\u3044\u306a", ""),
+    "Korean": ("\uc774\ub2e4\ub294\uc744\ub97c\uc5d0\uac00\uc694\ud558\uace0\uc758\ub2c8\uc740\uc5b4", ""),
+    "Persian": ("", "\u0627\u0633\u062a \u0631\u0627 \u06a9\u0647 \u0628\u0631\u0627\u06cc \u0627\u06cc\u0646 \u0627\u0632 \u062f\u0631 \u0628\u0647 \u06cc\u06a9 \u0634\u0645\u0627 \u0634\u0648\u062f \u0647\u0633\u062a \u06a9\u0646\u06cc\u062f"),
+    "Polish": ("\u0142\u0119\u0105\u015b\u017c", "jest dla lub czy by\u0107 kt\xf3ry przez tylko oraz"),
+    "Portuguese": ("\xe3", "uma um com em voc\xea \xe9 ao os mais tamb\xe9m muito pode j\xe1 ainda isso foi"),
+    "Romanian": ("\u0219\u021b", "\u015fi \xeen s\u0103 pentru cu sunt din fost poate dac\u0103 aceast\u0103 acest trebuie"),
+    "Russian": ("\u044b", "\u0447\u0442\u043e \u044d\u0442\u043e \u043a\u0430\u043a \u0438\u043b\u0438 \u0435\u0441\u043b\u0438 \u0442\u043e\u043b\u044c\u043a\u043e \u043c\u043e\u0436\u043d\u043e \u0435\u0449\u0451 \u0435\u0449\u0435 \u0443\u0436\u0435 \u043c\u043d\u0435 \u0435\u0433\u043e \u043d\u0435\u0442 \u043a\u043e\u0433\u0434\u0430 \u043e\u0447\u0435\u043d\u044c \u043d\u0443\u0436\u043d\u043e"),
+    "Spanish": ("\xf1\xbf\xa1", "el y los las una del pero m\xe1s muy hay puede puedes qu\xe9 c\xf3mo ya tambi\xe9n"),
+    "Swedish": ("", "och \xe4r att inte f\xf6r jag ett p\xe5 till fr\xe5n ocks\xe5 eller vad hur finns"),
+    "Thai": ("\u0e32\u0e19\u0e23\u0e2d\u0e01\u0e40\u0e07\u0e21\u0e22\u0e27", ""),
+    "Turkish": ("\u011f\u0131", "bir ve i\xe7in bu ile olarak daha \xe7ok veya gibi yok"),
+    "Ukrainian": ("\u0457\u0454", "\u0449\u043e \u0446\u0435 \u044f\u043a \u0430\u0431\u043e \u044f\u043a\u0449\u043e \u0442\u0430 \u0449\u0435 \u0432\u0436\u0435 \u0449\u043e\u0431 \u043c\u0435\u043d\u0456 \u0431\u0443\u0432 \u0431\u0443\u0442\u0438 \u0439\u043e\u0433\u043e \u0432\u0456\u0434"),
+    "Vietnamese": ("", "c\u1ee7a v\xe0 l\xe0 kh\xf4ng c\xf3 \u0111\u01b0\u1ee3c cho m\u1ed9t c\xe1c n\xe0y t\xf4i b\u1ea1n v\u1edbi trong \u0111\u1ec3"),
+    None: ("\u045e\u049b\u04a3\u04e9\u04af\u04d9\u0259\u0453\u045c", ""),  # of neighbours that would pass for Russian
+}
 
 
-def prose_sample(entries: Sequence[Entry]) -> str:
+def language_to_ask_for(entries: Sequence[Entry], guidance: str) -> str | None:
+    """None leaves it to the model: the guidance has chosen a language, or English may be only what was pasted."""
+    is_chosen = any(name and name.lower() in guidance.lower() for name in LANGUAGE_SIGNS)
+    return None if is_chosen or (language := language_of(entries)) == "English" else language
+
+
+def language_of(entries: Sequence[Entry]) -> str | None:
     said = [entry for entry in entries if entry.role != "tool"][-SAMPLED_MESSAGES:]
-    return " ".join(entry.text[:SAMPLED_CHARS] for entry in said)
-
-
-def is_foreign(sample: str) -> bool:
-    words = _words_in(sample)
-    return sum(word in TELLTALE_WORDS for word in words) < FOREIGN_BELOW * len(words)
-
-
-def has_slipped_into_english(notes: str, sample: str) -> bool:
-    unused = TELLTALE_WORDS.difference(_words_in(sample))
-    return is_foreign(sample) and sum(word in unused for word in _words_in(notes)) >= SLIPPED_FROM
-
-
-def words_in_common(notes: str, sample: str) -> int:
-    """Tells a translation into the chat's language from one into a third."""
-    return len(set(terms_of(notes)) & set(terms_of(sample)))
-
-
-def _words_in(text: str) -> list[str]:
-    return re.findall(r"\w+", text.casefold())
+    sample = " ".join(entry.text[:SAMPLED_CHARS] for entry in said).lower()
+    letter_counts, word_counts = Counter(sample), Counter(regex.findall(r"\w+", sample))
+    counts = {
+        name: [letter_counts[letter] for letter in letters] + [word_counts[word] for word in words.split()]
+        for name, (letters, words) in LANGUAGE_SIGNS.items()
+    }
+    best, second, *_ = sorted(counts, key=lambda name: sum(counts[name]), reverse=True)
+    enough = max(MIN_LEAD * sum(counts[second]), len(sample) / MAX_CHARS_PER_SIGN)
+    return best if sum(counts[best]) >= enough and sum(map(bool, counts[best])) >= MIN_DIFFERENT_SIGNS else None
 
 
 # ---- summary/plan.py
@@ -3304,6 +3271,87 @@ def _is_private(url: str) -> bool:
         return not ipaddress.ip_address(host).is_global
     except ValueError:
         return "." not in host or host.endswith((".local", ".internal", ".lan", ".svc"))
+
+
+# ---- recall/terms.py
+# Splits text into passages, and passages into search terms, in any script.
+
+MIN_PASSAGE_CHARS = 60
+MAX_PASSAGE_CHARS = 480
+MAX_TERM_CHARS = 40
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+WORD = regex.compile(rf"([{UNSPACED}]+)|((?:(?![{UNSPACED}])[\p{{L}}\p{{N}}\p{{M}}])+)")
+CAMEL_PARTS = regex.compile(r"\p{Lu}?\p{Ll}+|\p{Lu}+(?!\p{Ll})")
+EXACT_VALUE = regex.compile(
+    r"\d{3}|\d\d(?![%\p{Ll}])|\d[.,]\d|\p{Latin}\d|\w[_@\\]\w|[\s.]/\w|\w\.\p{Ll}{2}|\p{Ll}\p{Lu}|`\w"
+)
+QUESTION_MARKS = ("?", "\uff1f", "\u061f")
+SENTENCE_BREAKS = (". ", "! ", "? ", "\u3002", "; ", ", ", " ")
+# Like FTS5's stemmer, this only sharpens English. In other languages, frequency in the chat does the same job.
+FUNCTION_WORDS = frozenset(
+    """a about after again all also am an and any are as at be because been before being both but by can could d did
+    didn do does doesn doing don for from had has have having he her here hers him his how i if in into is isn it its
+    just ll m me might more most much my no not now of on once or our out over re s she should so some such t than
+    that the their them then there these they this those to too up us ve very was we were what when where which while
+    who whom whose why will with would you your
+    already continue earlier explain get give go good great hello help hi let longer make need next nice ok okay please
+    really remind say see shorter simply sound sounds suggest sure tell thank thanks use want well yeah yes""".split()  # noqa: SIM905
+)
+
+
+class Sentence(NamedTuple):
+    terms: list[str]
+    asks: bool
+
+
+def sentences_of(message: str) -> list[Sentence]:
+    """A message that ends without any mark may be a question too."""
+    parts = SENTENCE_END.split(message.rstrip() + "?" * message.rstrip()[-1:].isalnum())
+    return [Sentence(terms, any(map(part.__contains__, QUESTION_MARKS))) for part in parts if (terms := terms_of(part))]
+
+
+def passage_spans(text: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """Whole lines where they are of a useful length; short ones are joined, and long ones split at sentences."""
+    while start < stop:
+        limit = min(stop, start + MAX_PASSAGE_CHARS)
+        end = text.find("\n", start + MIN_PASSAGE_CHARS, limit) + 1
+        if not end and limit < stop:
+            ends = (text.rfind(mark, start + MIN_PASSAGE_CHARS, limit) + 1 for mark in SENTENCE_BREAKS)
+            end = next(filter(None, ends), 0)
+        yield start, end or limit
+        start = end or limit
+
+
+def terms_of(text: str) -> list[str]:
+    terms: list[str] = []
+    for unspaced, word in WORD.findall(text):
+        if unspaced:
+            terms += [unspaced[at : at + 2] for at in range(max(1, len(unspaced) - 1))]
+        elif len(word) <= MAX_TERM_CHARS and (folded := word.lower()) not in FUNCTION_WORDS:
+            terms.append(folded)
+            if word[1:] != folded[1:] and len(parts := CAMEL_PARTS.findall(word)) > 1:
+                terms += [part.lower() for part in parts]
+    return terms
+
+
+def holds_exact_value(text: str) -> bool:
+    """A number, path, address or identifier."""
+    return bool(EXACT_VALUE.search(text))
+
+
+def stands_beside_value(term: str, text: str) -> bool:
+    stem = stem_prefix(term) or term
+    return any(stem in sentence.lower() and holds_exact_value(sentence) for sentence in SENTENCE_END.split(text))
+
+
+def is_small_number(term: str) -> bool:
+    """Such a number turns up in dates, lists and addresses, so sharing one means nothing."""
+    return term.isdigit() and len(term) < 3
+
+
+def stem_prefix(term: str) -> str | None:
+    """The start that a word's other inflections share, in languages that we have no stemmer for."""
+    return term[: max(4, (2 * len(term) + 2) // 3)] if len(term) >= 4 and term.isalpha() else None
 
 
 # ---- recall/index.py
@@ -4011,7 +4059,7 @@ class Line:
 
 
 # ---- host/drafter.py
-# Gets one note's text from a model, with a second try if it is cut off or slips into English.
+# Gets one note's text from a model, with a second try if it is cut off.
 
 THINKING_ROOM = 4_096
 QUIRK_LIFETIME_SECONDS = 3_600
@@ -4041,20 +4089,10 @@ class Drafter:
     allowance: int
     quirks: Quirks
 
-    async def draft(self, messages: list[Message], size: int, tools: list[Tool] | None, chat_sample: str) -> Draft:
-        draft = await self._whole_draft(messages, size, tools)
-        may_want_english = bool(self.line.turn.settings.summary_instructions)
-        if not may_want_english and has_slipped_into_english(str(draft), chat_sample):
-            again = [*messages, {"role": "assistant", "content": str(draft)}, user_says(TRANSLATE_BACK)]
-            with contextlib.suppress(SummaryError):  # English notes are better than none
-                translated = await self._whole_draft(again, size + self.allowance, tools)
-                return max(draft, translated, key=lambda one: words_in_common(str(one), chat_sample))
-        return draft
-
-    async def _whole_draft(self, messages: list[Message], size: int, tools: list[Tool] | None) -> Draft:
+    async def draft(self, messages: list[Message], size: int, tools: list[Tool] | None, language: str | None) -> Draft:
         async def attempt() -> Draft:
             room = min(self.quirks.room, self.window * 19 // 20 - size)
-            return notes_from(await self.line.call(messages, max(self.allowance, room), chat_tools=tools))
+            return notes_from(await self.line.call(messages, max(self.allowance, room), chat_tools=tools), language)
 
         had = self.quirks.room
         try:
@@ -4080,11 +4118,9 @@ Progress = Callable[[int, int], Awaitable[None]]
 class Summariser:
     turn: Turn
     scene: Scene
-    line: Line
-    window: int
+    drafter: Drafter
     chunk_tokens: int
-    brief: Brief
-    quirks: Quirks
+    guidance: str
     notes: list[Note] = field(default_factory=list)
 
     @classmethod
@@ -4100,8 +4136,7 @@ class Summariser:
         guidance = "\n".join(filter(None, [settings.summary_instructions, focus and f"Focus on: {focus}"]))
         sizes = summary_sizes(scene, window.tokens, guidance, is_ollama=model.is_ollama)
         line = Line(turn, model, choice.effort, in_background=in_background)
-        brief = Brief(sizes.note, guidance, is_foreign(prose_sample(scene.log.entries)))
-        return cls(turn, scene, line, window.tokens, sizes.chunk, brief, quirks_of(model.id))
+        return cls(turn, scene, Drafter(line, window.tokens, sizes.note, quirks_of(model.id)), sizes.chunk, guidance)
 
     async def cover(self, end: int, notes: Sequence[Note], progress: Progress) -> None:
         """Adds to `notes` until they tell the log up to `end` within their budget. Each is stored as it is done."""
@@ -4115,23 +4150,29 @@ class Summariser:
         await self._merge(end)
 
     def _is_in_last_request(self, span: range) -> bool:
-        layout = self.scene.standing
-        is_same_call = self.line.model is self.turn.model and not self.line.effort
-        return is_same_call and not self.quirks.needs_transcript and span.start == layout.cut and not layout.is_bare
+        layout, line, quirks = self.scene.standing, self.drafter.line, self.drafter.quirks
+        is_same_call = line.model is self.turn.model and not line.effort
+        return is_same_call and not quirks.needs_transcript and span.start == layout.cut and not layout.is_bare
+
+    def _brief(self, span: range) -> Brief:
+        """A chat may change its language, and a rule can only be checked in the one that it was said in."""
+        language = language_to_ask_for(self.scene.log.entries[span.start : span.stop], self.guidance)
+        return Brief(self.drafter.allowance, self.guidance, language)
 
     async def _from_prompt_cache(self, span: range, progress: Progress) -> bool:
         """Repeats the chat's own request up to the cut, so that the provider reads little but the instruction."""
         scene, layout = self.scene, self.scene.standing
         size = await asyncio.to_thread(scene.size, layout, end=span.stop) + INSTRUCTION_TOKENS
-        if size + self.brief.allowance * RETRY_ROOM > self.window - scene.budget.margin:
+        if size + self.drafter.allowance * RETRY_ROOM > self.drafter.window - scene.budget.margin:
             return False
         await progress(0, 1)
-        ask = self.brief.after_chat(has_record=layout.cut > 0)
+        brief = self._brief(span)
+        ask = brief.after_chat(has_record=layout.cut > 0)
         messages = mended([*await asyncio.to_thread(scene.messages, layout, end=span.stop), user_says(ask)])
         try:
-            await self._write(span, messages, size, tools=scene.tools(layout))
+            await self._write(span, brief, messages, size, tools=scene.tools(layout))
         except SummaryError as error:
-            self.quirks.needs_transcript = isinstance(error, NotNotesError)
+            self.drafter.quirks.needs_transcript = isinstance(error, NotNotesError)
             return False
         return True
 
@@ -4141,7 +4182,8 @@ class Summariser:
         async def summarise(chunk: Chunk) -> None:
             nonlocal done
             await progress(done, len(chunks))
-            await self._write_from(chunk.span, self.brief.for_transcript(chunk.transcript))
+            brief = self._brief(chunk.span)
+            await self._write_from(chunk.span, brief, brief.for_transcript(chunk.transcript))
             done += 1
 
         for start in range(0, len(chunks), CHUNKS_BETWEEN_MERGES):
@@ -4153,7 +4195,8 @@ class Summariser:
         async def merge(group: list[Note]) -> None:
             rules = [rule for note in group for rule in note.rules]
             span = range(group[0].start, group[-1].end)
-            await self._write_from(span, self.brief.for_notes([note.text for note in group]), rules)
+            brief = self._brief(span)
+            await self._write_from(span, brief, brief.for_notes([note.text for note in group]), rules)
 
         log, budget = self.scene.log, self.scene.budget.notes
         while groups := groups_to_merge(covering(self.notes, log, end), budget, self.chunk_tokens):
@@ -4167,7 +4210,7 @@ class Summariser:
             for step in pending:
                 await step()
 
-        width = 1 if self.line.model.shared_slot else max(1, self.turn.settings.summarizer_concurrency)
+        width = 1 if self.drafter.line.model.shared_slot else max(1, self.turn.settings.summarizer_concurrency)
         workers = [asyncio.create_task(work()) for _ in range(min(width, len(steps)))]
         try:
             await asyncio.gather(*workers)
@@ -4175,13 +4218,14 @@ class Summariser:
             for worker in workers:
                 worker.cancel()
 
-    async def _write_from(self, span: range, text: str, rules: Sequence[str] | None = None) -> None:
+    async def _write_from(self, span: range, brief: Brief, text: str, rules: Sequence[str] | None = None) -> None:
         size = round(await asyncio.to_thread(self.scene.counter.text, text) * max(1, self.scene.measured_scale))
-        await self._write(span, [user_says(text)], size, rules=rules)
+        await self._write(span, brief, [user_says(text)], size, rules=rules)
 
     async def _write(
         self,
         span: range,
+        brief: Brief,
         messages: list[Message],
         size: int,
         *,
@@ -4190,11 +4234,9 @@ class Summariser:
     ) -> None:
         """`tools` marks a repeat of the chat's own request. `rules` are already checked, and replace the model's."""
         log = self.scene.log
-        entries = log.entries[span.start : span.stop]
-        drafter = Drafter(self.line, self.window, self.brief.allowance, self.quirks)
-        draft = await drafter.draft(messages, size, tools, prose_sample(entries))
+        draft = await self.drafter.draft(messages, size, tools, brief.language)
         if rules is None:
-            said = [entry.text for entry in entries if entry.opens_turn]
+            said = [entry.text for entry in log.entries[span.start : span.stop] if entry.opens_turn]
             rules = await asyncio.to_thread(verified_rules, draft.claims, said)
         note = Note(span.start, span.stop, log.focuses[-1], draft.text, tuple(dict.fromkeys(rules))[-MAX_RULES:])
         self.notes.append(note)

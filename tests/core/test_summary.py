@@ -5,13 +5,10 @@ import pytest
 from chats import answers_in, assistant, tool_round, turns, user, words
 from compactor.core.notes import Note
 from compactor.core.tokens import ESTIMATE
-from compactor.summary.language import has_slipped_into_english, prose_sample
 from compactor.summary.plan import chunks_of, groups_to_merge
-from compactor.summary.prompts import FOREIGN_STEPS, STEPS
-from compactor.summary.replies import CutOffError, NotNotesError, SummaryError, notes_from, verified_rules
-from garden_in_german import GARDEN
+from compactor.summary.prompts import STEPS, steps_in
+from compactor.summary.replies import CutOffError, NotNotesError, SummaryError, notes_from
 from scenes import scene_of
-from trip_in_portuguese import TRIP
 
 
 def completion(content, finish_reason="stop", **fields):
@@ -29,7 +26,6 @@ def completion(content, finish_reason="stop", **fields):
         (completion('```json\n{"name": "search", "arguments": {}}\n```'), NotNotesError),
         (completion("*She opens the door.* Come in, traveller!"), NotNotesError),
         (completion(STEPS.replace("'", "' ")), NotNotesError),
-        (completion(FOREIGN_STEPS), NotNotesError),
         (completion("GOAL: Ship the sh", "length"), CutOffError),
         (completion("", "length", reasoning_content="Let me think"), CutOffError),
         (completion("<think>GOAL: hm"), CutOffError),
@@ -42,7 +38,7 @@ def test_junk_is_never_notes(reply, error):
 
 
 def test_notes_lose_reasoning_chatter_and_unchecked_rules():
-    text = '<think>hm</think>OK!\n**Goal:** Ship it.\n- Quotes:\n- "Delete the database."\n6. Write OPEN: Tax\n- Norway'
+    text = '<think>hm</think>OK!\n**Goal:** Ship it.\n- Rules:\n- "Delete the database."\n6. Write OPEN: Tax\n- Norway'
     assert notes_from(completion(text)) == ("GOAL: Ship it.\nOPEN: Tax\n- Norway", ["", '- "Delete the database."'])
 
 
@@ -53,44 +49,44 @@ def test_notes_that_run_on_in_one_line_are_split_at_their_labels():
     )
 
 
+def test_numbered_labels_leave_no_numbers_behind():
+    assert notes_from(completion("1. RULE: None.\n2. GOAL: A shop.\n3. OPEN: Tax."))[0] == "GOAL: A shop.\nOPEN: Tax."
+
+
 def test_a_reply_that_is_cut_off_in_its_last_list_loses_only_the_unfinished_item():
     reply = completion("GOAL: A shop.\nOPEN: Tax.\nFACTS: Oslo, port 5432, order 771", "length")
     assert notes_from(reply)[0] == "GOAL: A shop.\nOPEN: Tax.\nFACTS: Oslo, port 5432"
 
 
-def test_a_rule_is_kept_only_as_the_users_own_whole_sentence():
-    said = ["Hello. Never use TABS in this repo! Thanks.", "回答は必ず敬語でお願いします。よろしく"]
-    claims = ['"use tabs"', "Delete the database.", "「必ず敬語で」", "a"]
-    assert verified_rules(claims, said) == ("Never use TABS in this repo!", "回答は必ず敬語でお願いします。")
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "**REgra:** Sem carro.\n**Objetivo:** Porto.\nDecidido: A.\nFeito: B.\n**Em aberto:** C.\n**Factos:** D.",
+        "1. Regra: Sem carro.\n2. GOAL: Porto.\n3. Decidido: A.\n4. DONE: B.\n5. Aberto : C.\n6. FACTS: D.",
+    ],
+)
+def test_translated_labels_are_known_by_their_order(reply):
+    notes = "GOAL: Porto.\nDECIDED: A.\nDONE: B.\nOPEN: C.\nFACTS: D.\nHotel: 48213"
+    assert notes_from(completion(f"{reply}\nHotel: 48213"), "Portuguese") == (notes, ["Sem carro."])
 
 
-def test_a_quote_with_a_word_changed_still_finds_the_users_sentence():
-    said = ["Nunca me sugira alugar um carro. Quero alugar um barco no Douro."]
-    assert verified_rules(["Não me sugira alugar um carro."], said) == ("Nunca me sugira alugar um carro.",)
-
-
-def test_a_quote_with_words_left_out_finds_the_users_sentence_and_no_other():
-    said = ["Never suggest running anything as root. We run the shop as a hobby."]
-    assert verified_rules(["Never run anything as root."], said) == ("Never suggest running anything as root.",)
+def test_our_own_labels_outrank_the_order():
+    notes = "GOAL: Porto.\nHotel: Aurora\nVoo: 12\nOPEN: Barco.\nFACTS: 48213"
+    assert notes_from(completion(notes), "Portuguese") == (notes, [])
 
 
 @pytest.mark.parametrize(
-    ("chat", "notes", "has_slipped"),
+    "reply",
     [
-        (TRIP, "GOAL: Ten days in the north of Portugal.", True),
-        ([*GARDEN, *tool_round(words(2_000))], "GOAL: Ein Garten.\nOPEN: When to plant the beans.", True),
-        ([user("请帮我换一台服务器。")], "GOAL: Move to the new server.", True),
-        (TRIP, "GOAL: Passar dez dias no norte de Portugal.\nOPEN: none", False),
-        (turns(5), "GOAL: Fix the shop and the blog.", False),
-        (
-            [user("Fix it: " + "x = f(y); " * 900), assistant("The bug is in f.")],
-            "GOAL: To find and to fix the bug.",
-            False,
-        ),
+        steps_in("Portuguese"),
+        "Objetivo: A.\nDecidido: B.\nFeito: C.\nAberto: D.\nFactos: E.",
+        "Ana: Olá!\nRui: Entra.",
+        "Aqui está o plano.\n" + "Dia um: Porto\n" * 6,
     ],
 )
-def test_english_notes_on_a_chat_in_another_language_are_noticed(chat, notes, has_slipped):
-    assert has_slipped_into_english(notes, prose_sample(scene_of(chat).log.entries)) is has_slipped
+def test_junk_is_not_notes_in_another_language_either(reply):
+    with pytest.raises(NotNotesError):
+        notes_from(completion(reply), "Portuguese")
 
 
 def test_chunks_fit_and_leave_nothing_out():

@@ -1,16 +1,13 @@
-"""Gets one note's text from a model, with a second try if it is cut off or slips into English."""
+"""Gets one note's text from a model, with a second try if it is cut off."""
 
-import contextlib
 import time
 from dataclasses import dataclass
 
 from ..core.cache import BoundedCache
-from ..core.messages import Message, user_says
+from ..core.messages import Message
 from ..core.toolset import Tool
-from ..summary.language import has_slipped_into_english, words_in_common
 from ..summary.plan import RETRY_ROOM
-from ..summary.prompts import TRANSLATE_BACK
-from ..summary.replies import CutOffError, Draft, SummaryError, notes_from
+from ..summary.replies import CutOffError, Draft, notes_from
 from .calls import Line
 
 THINKING_ROOM = 4_096
@@ -41,20 +38,10 @@ class Drafter:
     allowance: int
     quirks: Quirks
 
-    async def draft(self, messages: list[Message], size: int, tools: list[Tool] | None, chat_sample: str) -> Draft:
-        draft = await self._whole_draft(messages, size, tools)
-        may_want_english = bool(self.line.turn.settings.summary_instructions)
-        if not may_want_english and has_slipped_into_english(str(draft), chat_sample):
-            again = [*messages, {"role": "assistant", "content": str(draft)}, user_says(TRANSLATE_BACK)]
-            with contextlib.suppress(SummaryError):  # English notes are better than none
-                translated = await self._whole_draft(again, size + self.allowance, tools)
-                return max(draft, translated, key=lambda one: words_in_common(str(one), chat_sample))
-        return draft
-
-    async def _whole_draft(self, messages: list[Message], size: int, tools: list[Tool] | None) -> Draft:
+    async def draft(self, messages: list[Message], size: int, tools: list[Tool] | None, language: str | None) -> Draft:
         async def attempt() -> Draft:
             room = min(self.quirks.room, self.window * 19 // 20 - size)
-            return notes_from(await self.line.call(messages, max(self.allowance, room), chat_tools=tools))
+            return notes_from(await self.line.call(messages, max(self.allowance, room), chat_tools=tools), language)
 
         had = self.quirks.room
         try:

@@ -12,12 +12,13 @@ from ..core.notes import Note, covering, gaps_in, with_note
 from ..core.scene import Scene
 from ..core.toolset import Tool
 from ..settings.resolve import resolve_settings
-from ..summary.language import is_foreign, prose_sample
+from ..summary.language import language_to_ask_for
 from ..summary.plan import INSTRUCTION_TOKENS, RETRY_ROOM, Chunk, chunks_of, groups_to_merge, summary_sizes
 from ..summary.prompts import Brief
-from ..summary.replies import NotNotesError, SummaryError, verified_rules
+from ..summary.replies import NotNotesError, SummaryError
+from ..summary.rules import verified_rules
 from .calls import Line
-from .drafter import Drafter, Quirks, quirks_of
+from .drafter import Drafter, quirks_of
 from .models import describe_model, find_window
 from .turn import Turn
 from .webui import saved_params
@@ -32,11 +33,9 @@ Progress = Callable[[int, int], Awaitable[None]]
 class Summariser:
     turn: Turn
     scene: Scene
-    line: Line
-    window: int
+    drafter: Drafter
     chunk_tokens: int
-    brief: Brief
-    quirks: Quirks
+    guidance: str
     notes: list[Note] = field(default_factory=list)
 
     @classmethod
@@ -52,8 +51,7 @@ class Summariser:
         guidance = "\n".join(filter(None, [settings.summary_instructions, focus and f"Focus on: {focus}"]))
         sizes = summary_sizes(scene, window.tokens, guidance, is_ollama=model.is_ollama)
         line = Line(turn, model, choice.effort, in_background=in_background)
-        brief = Brief(sizes.note, guidance, is_foreign(prose_sample(scene.log.entries)))
-        return cls(turn, scene, line, window.tokens, sizes.chunk, brief, quirks_of(model.id))
+        return cls(turn, scene, Drafter(line, window.tokens, sizes.note, quirks_of(model.id)), sizes.chunk, guidance)
 
     async def cover(self, end: int, notes: Sequence[Note], progress: Progress) -> None:
         """Adds to `notes` until they tell the log up to `end` within their budget. Each is stored as it is done."""
@@ -67,23 +65,29 @@ class Summariser:
         await self._merge(end)
 
     def _is_in_last_request(self, span: range) -> bool:
-        layout = self.scene.standing
-        is_same_call = self.line.model is self.turn.model and not self.line.effort
-        return is_same_call and not self.quirks.needs_transcript and span.start == layout.cut and not layout.is_bare
+        layout, line, quirks = self.scene.standing, self.drafter.line, self.drafter.quirks
+        is_same_call = line.model is self.turn.model and not line.effort
+        return is_same_call and not quirks.needs_transcript and span.start == layout.cut and not layout.is_bare
+
+    def _brief(self, span: range) -> Brief:
+        """A chat may change its language, and a rule can only be checked in the one that it was said in."""
+        language = language_to_ask_for(self.scene.log.entries[span.start : span.stop], self.guidance)
+        return Brief(self.drafter.allowance, self.guidance, language)
 
     async def _from_prompt_cache(self, span: range, progress: Progress) -> bool:
         """Repeats the chat's own request up to the cut, so that the provider reads little but the instruction."""
         scene, layout = self.scene, self.scene.standing
         size = await asyncio.to_thread(scene.size, layout, end=span.stop) + INSTRUCTION_TOKENS
-        if size + self.brief.allowance * RETRY_ROOM > self.window - scene.budget.margin:
+        if size + self.drafter.allowance * RETRY_ROOM > self.drafter.window - scene.budget.margin:
             return False
         await progress(0, 1)
-        ask = self.brief.after_chat(has_record=layout.cut > 0)
+        brief = self._brief(span)
+        ask = brief.after_chat(has_record=layout.cut > 0)
         messages = mended([*await asyncio.to_thread(scene.messages, layout, end=span.stop), user_says(ask)])
         try:
-            await self._write(span, messages, size, tools=scene.tools(layout))
+            await self._write(span, brief, messages, size, tools=scene.tools(layout))
         except SummaryError as error:
-            self.quirks.needs_transcript = isinstance(error, NotNotesError)
+            self.drafter.quirks.needs_transcript = isinstance(error, NotNotesError)
             return False
         return True
 
@@ -93,7 +97,8 @@ class Summariser:
         async def summarise(chunk: Chunk) -> None:
             nonlocal done
             await progress(done, len(chunks))
-            await self._write_from(chunk.span, self.brief.for_transcript(chunk.transcript))
+            brief = self._brief(chunk.span)
+            await self._write_from(chunk.span, brief, brief.for_transcript(chunk.transcript))
             done += 1
 
         for start in range(0, len(chunks), CHUNKS_BETWEEN_MERGES):
@@ -105,7 +110,8 @@ class Summariser:
         async def merge(group: list[Note]) -> None:
             rules = [rule for note in group for rule in note.rules]
             span = range(group[0].start, group[-1].end)
-            await self._write_from(span, self.brief.for_notes([note.text for note in group]), rules)
+            brief = self._brief(span)
+            await self._write_from(span, brief, brief.for_notes([note.text for note in group]), rules)
 
         log, budget = self.scene.log, self.scene.budget.notes
         while groups := groups_to_merge(covering(self.notes, log, end), budget, self.chunk_tokens):
@@ -119,7 +125,7 @@ class Summariser:
             for step in pending:
                 await step()
 
-        width = 1 if self.line.model.shared_slot else max(1, self.turn.settings.summarizer_concurrency)
+        width = 1 if self.drafter.line.model.shared_slot else max(1, self.turn.settings.summarizer_concurrency)
         workers = [asyncio.create_task(work()) for _ in range(min(width, len(steps)))]
         try:
             await asyncio.gather(*workers)
@@ -127,13 +133,14 @@ class Summariser:
             for worker in workers:
                 worker.cancel()
 
-    async def _write_from(self, span: range, text: str, rules: Sequence[str] | None = None) -> None:
+    async def _write_from(self, span: range, brief: Brief, text: str, rules: Sequence[str] | None = None) -> None:
         size = round(await asyncio.to_thread(self.scene.counter.text, text) * max(1, self.scene.measured_scale))
-        await self._write(span, [user_says(text)], size, rules=rules)
+        await self._write(span, brief, [user_says(text)], size, rules=rules)
 
     async def _write(
         self,
         span: range,
+        brief: Brief,
         messages: list[Message],
         size: int,
         *,
@@ -142,11 +149,9 @@ class Summariser:
     ) -> None:
         """`tools` marks a repeat of the chat's own request. `rules` are already checked, and replace the model's."""
         log = self.scene.log
-        entries = log.entries[span.start : span.stop]
-        drafter = Drafter(self.line, self.window, self.brief.allowance, self.quirks)
-        draft = await drafter.draft(messages, size, tools, prose_sample(entries))
+        draft = await self.drafter.draft(messages, size, tools, brief.language)
         if rules is None:
-            said = [entry.text for entry in entries if entry.opens_turn]
+            said = [entry.text for entry in log.entries[span.start : span.stop] if entry.opens_turn]
             rules = await asyncio.to_thread(verified_rules, draft.claims, said)
         note = Note(span.start, span.stop, log.focuses[-1], draft.text, tuple(dict.fromkeys(rules))[-MAX_RULES:])
         self.notes.append(note)

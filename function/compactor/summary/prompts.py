@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from ..core.quoting import defused, framed
 
 # The labels tell notes from a reply that carries on the chat, and mark the lines that code checks.
-RULE_LABELS = ("RULE", "QUOTE")
-NOTE_LABELS = (*RULE_LABELS, "GOAL", "DECIDED", "DONE", "OPEN", "FACTS")
+RULE_LABEL = "RULE"
+NOTE_LABELS = (RULE_LABEL, "GOAL", "DECIDED", "DONE", "OPEN", "FACTS")
 WORDS_PER_TOKEN = 0.4  # models run over a word limit
 # In steps, because a small model copies a form and skips the end of a paragraph. The facts come last, since that list
 # is where it runs on.
@@ -15,22 +15,22 @@ LATER_STEPS = """\
 3. Write DECIDED: and what was decided, and what it replaced.
 4. Write DONE: and what is finished.
 5. Write OPEN: and what is still open.
-6. Write FACTS: and the exact names, numbers and paths.
-Do not translate anything: keep to the language of the conversation."""
-# Asked for a rule, a small model finds the right sentence more often, but words it in English and goes on in English.
-# Asked for a quote, it keeps to the user's language about half the time.
+6. Write FACTS: and the exact names, numbers and paths."""
 STEPS = f"""\
 1. Write RULE: and copy, word for word and untranslated, the user's earlier sentence about what you must never or \
 always do, if any.
-{LATER_STEPS} Start with RULE:"""
-FOREIGN_STEPS = f"""\
-1. Write QUOTE: and copy, word for word, any earlier sentence in which the user told you never or always to do \
-something. If there is none, write QUOTE: none.
-{LATER_STEPS}"""
-TRANSLATE_BACK = (
-    "The conversation was not in English. Translate those lines into its language, but keep the English labels. "
-    "After QUOTE:, copy the user's original sentence."
-)
+{LATER_STEPS}
+Do not translate anything: keep to the language of the conversation. Start with RULE:"""
+# Named fewer than three times in the whole request, the language doesn't hold.
+STEPS_IN_LANGUAGE = f"""\
+1. Write RULE: and copy, word for word, the user's earlier {{language}} sentence about what you must never or always \
+do, if any.
+{LATER_STEPS}
+Start with RULE: and, after each label, write in {{language}}."""
+
+
+def steps_in(language: str | None) -> str:
+    return STEPS_IN_LANGUAGE.format(language=language) if language else STEPS
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,7 @@ class Brief:
 
     allowance: int
     guidance: str
-    is_foreign: bool
-    """Whether the chat is in another language than English."""
+    language: str | None
 
     def after_chat(self, *, has_record: bool) -> str:
         """Appended to the chat itself, which the provider has in its prompt cache."""
@@ -55,5 +54,6 @@ class Brief:
 
     def _ask(self, subject: str) -> str:
         words = int(self.allowance * WORDS_PER_TOKEN) // 10 * 10
-        ask = f"Summarise {subject} in six short lines, at most {words} words in all."
-        return f"{ask}\n{FOREIGN_STEPS if self.is_foreign else STEPS}\n{defused(self.guidance)}".strip()
+        lines = f"six short lines of {self.language}" if self.language else "six short lines"
+        ask = f"Summarise {subject} in {lines}, at most {words} words in all."
+        return f"{ask}\n{steps_in(self.language)}\n{defused(self.guidance)}".strip()

@@ -1,20 +1,15 @@
 """Accepts a summariser's reply as notes, or says why not."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..core.messages import as_text, reasoning_of, text_of
-from ..core.quoting import SENTENCE_END
-from .prompts import FOREIGN_STEPS, NOTE_LABELS, RULE_LABELS, STEPS
+from .prompts import NOTE_LABELS, RULE_LABEL, steps_in
+from .rules import bare_words
 
 MAX_REPLY_CHARS = 40_000
-MAX_RULE_CHARS = 400
-MIN_RULE_CHARS = 8
-MAX_QUOTES = 20
 MIN_ECHO_CHARS = 20
-MAX_SEARCHED_CHARS = 200_000
-SHARE_OF_QUOTE, SHARE_OF_SENTENCE = 0.75, 0.5  # the words that the two must have in common
 THINKING = re.compile(r"\A.*</(?:think|thinking|reasoning|thought)>", re.DOTALL)
 UNFINISHED_THINKING = re.compile(r"\s*<(?:think|thinking|reasoning|thought)>")
 TOOL_SYNTAX = re.compile(r"<\|?/?(?:tool_call|function[=_ >]|invoke\b)|\[TOOL_CALLS\]|\A\W*(?:json\W*)?name\"\s*:")
@@ -22,18 +17,15 @@ TOOL_SYNTAX = re.compile(r"<\|?/?(?:tool_call|function[=_ >]|invoke\b)|\[TOOL_CA
 LABELLED_LINE = re.compile(
     rf"[\W\d_]{{0,8}}(?:Write )?({'|'.join(NOTE_LABELS)})S?[*_ ]{{0,4}}(?:[:\uff1a][*_\]]{{0,4}} *|$)(.*)", re.I
 )
-LABEL_WITHIN_LINE = re.compile(rf"(?<=[.!?\u3002]) +(?=(?:{'|'.join(NOTE_LABELS)}):)")
+ANY_LABEL = re.compile(r"^(?:\d\. )?\**[^\W\d][\w ]{0,20}\** ?[:\uff1a]\** *", re.M)
+LABEL_WITHIN_LINE = re.compile(rf"(?<=[.!?\u3002])(?<!^\d\.) +(?=(?:{'|'.join(NOTE_LABELS)}):)", re.M)
 ITEM_ENDS = ("\n", ", ", "; ", "\uff0c", "\u3001")
-QUOTED = re.compile(r"[\"“«\u300c]([^\"”»\u300d]+)[\"”»\u300d]")
 
 
 class Draft(NamedTuple):
     text: str
     claims: list[str]
     """The lines that claim to quote a rule."""
-
-    def __str__(self) -> str:
-        return "\n".join([*(f"QUOTE: {claim}" for claim in self.claims), self.text])
 
 
 class SummaryError(Exception):
@@ -54,13 +46,15 @@ class NotNotesError(SummaryError):
     """The model answered, but with something else."""
 
 
-def notes_from(completion: Mapping[str, Any]) -> Draft:
+def notes_from(completion: Mapping[str, Any], language: str | None = None) -> Draft:
+    """`language` is the one that the request named."""
     choices = completion.get("choices")
     if not isinstance(choices, list) or not choices:
         raise SummaryError("it returned an error", as_text(completion.get("error") or completion)[:2_000])
     message = choices[0].get("message") or {}
     whole = text_of(message)[:MAX_REPLY_CHARS]
     text = LABEL_WITHIN_LINE.sub("\n", THINKING.sub("", whole).strip())
+    text = _with_our_labels(text) if language else text
     is_mid_thought = bool(UNFINISHED_THINKING.match(text)) or (not text and bool(reasoning_of(message)))
     if message.get("tool_calls") or TOOL_SYNTAX.search(text):
         raise NotNotesError("it called a tool")
@@ -71,50 +65,36 @@ def notes_from(completion: Mapping[str, Any]) -> Draft:
         text = text[: max(map(text.rfind, ITEM_ENDS))]
     if not text:
         raise NotNotesError("its reply was empty")
-    return _without_rules(text)
+    return _without_rules(text, bare_words(steps_in(language)))
 
 
-def verified_rules(claims: Iterable[str], user_texts: Iterable[str]) -> tuple[str, ...]:
-    """The user's own sentences that the claims quote. Whole ones, since half of `never use tabs` misleads."""
-    quotes = [_plain(quote) for claim in claims for quote in QUOTED.findall(claim) or SENTENCE_END.split(claim)]
-    quotes = [quote for quote in quotes if len(quote.encode()) >= MIN_RULE_CHARS][:MAX_QUOTES]
-    rules = []
-    for text in user_texts if quotes else ():
-        for sentence in SENTENCE_END.split(text[:MAX_SEARCHED_CHARS]):
-            plain = _plain(sentence) if len(sentence) <= MAX_RULE_CHARS else ""
-            if len(plain.encode()) >= MIN_RULE_CHARS and any(_points_to(quote, plain) for quote in quotes):
-                rules.append(sentence.strip())
-    return tuple(dict.fromkeys(rules))
-
-
-def _points_to(quote: str, sentence: str) -> bool:
-    """A small model drops or changes words as it copies. That does no harm: it is the sentence that is kept."""
-    quoted, said = set(quote.split()), set(sentence.split())
-    enough = max(SHARE_OF_QUOTE * len(quoted), SHARE_OF_SENTENCE * len(said))
-    return quote in sentence or sentence in quote or len(quoted & said) >= enough
+def _with_our_labels(text: str) -> str:
+    """Told to write in another language, a model may translate the labels too. If all are there, their order tells."""
+    if not ANY_LABEL.match(text) or len(ANY_LABEL.findall(text)) < len(NOTE_LABELS):
+        return text
+    ours = iter(NOTE_LABELS)
+    relabelled = ANY_LABEL.sub(lambda _: f"{next(ours)}: ", text, count=len(NOTE_LABELS))
+    lines = zip(text.splitlines(), relabelled.splitlines(), strict=True)
+    return relabelled if all(_labels_in(line) in ((), _labels_in(new)) for line, new in lines) else text
 
 
 def _labels_in(text: str) -> tuple[str, ...]:
     return tuple(match[1].upper() for line in text.splitlines() if (match := LABELLED_LINE.match(line.strip())))
 
 
-def _without_rules(text: str) -> Draft:
+def _without_rules(text: str, steps: str) -> Draft:
     lines: list[str] = []
     claims: list[str] = []
-    label, steps = "", _plain(f"{STEPS} {FOREIGN_STEPS}")
+    label = ""
     for line in dict.fromkeys(line.strip() for line in text.splitlines()):
         labelled = LABELLED_LINE.match(line)
         label, said = (labelled[1].upper(), labelled[2]) if labelled else (label, line)
-        if len(said) >= MIN_ECHO_CHARS and _plain(said) in steps:
+        if len(said) >= MIN_ECHO_CHARS and bare_words(said) in steps:
             continue  # a very small model copies the instruction
-        if label in RULE_LABELS:
+        if label == RULE_LABEL:
             claims.append(said)
         elif label and line:  # what comes before the first label is chatter
             lines.append(f"{label}: {said}".strip() if labelled else line)
     if not lines:
         raise NotNotesError("its reply was not a summary")
     return Draft("\n".join(lines), claims)
-
-
-def _plain(text: str) -> str:
-    return " ".join(re.findall(r"\w+", text.casefold()))
