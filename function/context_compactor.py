@@ -1,7 +1,7 @@
 """
 title: Context Compactor
 description: Long chats that fit the model's window and forget nothing, with /compact, /context and /pin.
-version: 0.4.0
+version: 0.5.0
 license: MIT
 required_open_webui_version: 0.12.1
 """
@@ -3297,6 +3297,17 @@ FUNCTION_WORDS = frozenset(
     already continue earlier explain get give go good great hello help hi let longer make need next nice ok okay please
     really remind say see shorter simply sound sounds suggest sure tell thank thanks use want well yeah yes""".split()  # noqa: SIM905
 )
+# Courtesies, hedges and the vaguest words. They help to rank passages, but a message that shares only these with the
+# past does not refer to it. None may be the name of a thing too, as `fine` and `May` are.
+VAGUE_WORDS = frozenset(
+    """able actually ahead almost alright although always another anything anyway apologies apologise apologize
+    appreciate around away back basically best better bit certainly cheers definitely done either else enough even
+    ever every everything exactly few further getting glad going got guess hey hoping however instead kind know
+    later least less like little look looks many maybe mean meanwhile must myself needed never nothing one other
+    others otherwise perfect perhaps possible pretty probably quick quickly quite rather right same seem seems shall
+    since something soon sorry still stuff take thing things think though thought through try trying understand
+    unfortunately until way whether within without wonder wondering yet yourself""".split()  # noqa: SIM905
+)
 
 
 class Sentence(NamedTuple):
@@ -3344,9 +3355,9 @@ def stands_beside_value(term: str, text: str) -> bool:
     return any(stem in sentence.lower() and holds_exact_value(sentence) for sentence in SENTENCE_END.split(text))
 
 
-def is_small_number(term: str) -> bool:
-    """Such a number turns up in dates, lists and addresses, so sharing one means nothing."""
-    return term.isdigit() and len(term) < 3
+def is_vague(term: str) -> bool:
+    """Sharing such a term means nothing. A small number turns up in dates, lists and addresses."""
+    return term in VAGUE_WORDS or (term.isdigit() and len(term) < 3)
 
 
 def stem_prefix(term: str) -> str | None:
@@ -3457,6 +3468,7 @@ MAX_MENTIONS_READ = 60  # bounds the time that one term takes
 # How much of a text, by the rarity of its terms, one hidden passage must account for. A long message needs more,
 # because each of its sentences has a chance to match by accident.
 A_TRACE, A_FIFTH, A_THIRD, ABOUT_HALF, MOST, NEARLY_ALL = 0.14, 0.2, 0.33, 0.45, 0.7, 0.85
+SHARE_OF_BEST_SHOWN = 0.5  # a message that fits the prompt far better than the past is about the present
 
 IsHidden = Callable[[int], bool]
 
@@ -3504,12 +3516,14 @@ class Gate:
         pointers = {term for sentence in sentences for term in self._pointers(sentence)}
         shared: dict[int, set[str]] = defaultdict(set)
         for term in terms:
-            for passage in filter(self.is_hidden, self.found[term].scores):
+            for passage in self.found[term].scores:
                 shared[passage].add(term)
         whole = self._weight(terms)
-        for common in shared.values():
-            rare = sum(map(self._is_rare, common & pointers))
-            yield Overlap(len(common), rare, self._weight(common & pointers) / whole)
+        best_shown = max((self._weight(common) for at, common in shared.items() if not self.is_hidden(at)), default=0)
+        for passage, common in shared.items():
+            if self.is_hidden(passage) and self._weight(common) > SHARE_OF_BEST_SHOWN * best_shown:
+                rare = sum(map(self._is_rare, common & pointers))
+                yield Overlap(len(common), rare, self._weight(common & pointers) / whole)
 
     def _share_beside_value(self, sentence: Sentence, names: list[str]) -> float:
         """Asked for in other words, an exact value may share a single word with the request."""
@@ -3523,7 +3537,7 @@ class Gate:
     def _values_named_by(self, term: str) -> list[int]:
         """The passages in which the term stands beside an exact value, if they are few and all hidden."""
         mentions = self.found[term].scores
-        if len(mentions) > MAX_MENTIONS_READ or is_small_number(term):
+        if len(mentions) > MAX_MENTIONS_READ or is_vague(term):
             return []
         passages = [at for at in mentions if stands_beside_value(term, self.index.text(self.log, at))]
         return passages if len(passages) <= RARE_MENTIONS and all(map(self.is_hidden, passages)) else []
@@ -3534,7 +3548,7 @@ class Gate:
         return [
             term
             for term in self._terms([sentence])
-            if not is_small_number(term)
+            if not is_vague(term)
             and all(self.is_hidden(at) or self.index.entry_of[at] < since for at in self.found[term].scores)
         ]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..core.log import Log
 from .index import PassageIndex, TermMatches
-from .terms import Sentence, is_small_number, stands_beside_value
+from .terms import Sentence, is_vague, stands_beside_value
 
 BRIEF_MESSAGE_TERMS = 14
 RARE_MENTIONS = 4
@@ -16,6 +16,7 @@ MAX_MENTIONS_READ = 60  # bounds the time that one term takes
 # How much of a text, by the rarity of its terms, one hidden passage must account for. A long message needs more,
 # because each of its sentences has a chance to match by accident.
 A_TRACE, A_FIFTH, A_THIRD, ABOUT_HALF, MOST, NEARLY_ALL = 0.14, 0.2, 0.33, 0.45, 0.7, 0.85
+SHARE_OF_BEST_SHOWN = 0.5  # a message that fits the prompt far better than the past is about the present
 
 IsHidden = Callable[[int], bool]
 
@@ -63,12 +64,14 @@ class Gate:
         pointers = {term for sentence in sentences for term in self._pointers(sentence)}
         shared: dict[int, set[str]] = defaultdict(set)
         for term in terms:
-            for passage in filter(self.is_hidden, self.found[term].scores):
+            for passage in self.found[term].scores:
                 shared[passage].add(term)
         whole = self._weight(terms)
-        for common in shared.values():
-            rare = sum(map(self._is_rare, common & pointers))
-            yield Overlap(len(common), rare, self._weight(common & pointers) / whole)
+        best_shown = max((self._weight(common) for at, common in shared.items() if not self.is_hidden(at)), default=0)
+        for passage, common in shared.items():
+            if self.is_hidden(passage) and self._weight(common) > SHARE_OF_BEST_SHOWN * best_shown:
+                rare = sum(map(self._is_rare, common & pointers))
+                yield Overlap(len(common), rare, self._weight(common & pointers) / whole)
 
     def _share_beside_value(self, sentence: Sentence, names: list[str]) -> float:
         """Asked for in other words, an exact value may share a single word with the request."""
@@ -82,7 +85,7 @@ class Gate:
     def _values_named_by(self, term: str) -> list[int]:
         """The passages in which the term stands beside an exact value, if they are few and all hidden."""
         mentions = self.found[term].scores
-        if len(mentions) > MAX_MENTIONS_READ or is_small_number(term):
+        if len(mentions) > MAX_MENTIONS_READ or is_vague(term):
             return []
         passages = [at for at in mentions if stands_beside_value(term, self.index.text(self.log, at))]
         return passages if len(passages) <= RARE_MENTIONS and all(map(self.is_hidden, passages)) else []
@@ -93,7 +96,7 @@ class Gate:
         return [
             term
             for term in self._terms([sentence])
-            if not is_small_number(term)
+            if not is_vague(term)
             and all(self.is_hidden(at) or self.index.entry_of[at] < since for at in self.found[term].scores)
         ]
 

@@ -28,6 +28,17 @@ FUNCTION_WORDS = frozenset(
     already continue earlier explain get give go good great hello help hi let longer make need next nice ok okay please
     really remind say see shorter simply sound sounds suggest sure tell thank thanks use want well yeah yes""".split()  # noqa: SIM905
 )
+# Courtesies, hedges and the vaguest words. They help to rank passages, but a message that shares only these with the
+# past does not refer to it. None may be the name of a thing too, as `fine` and `May` are.
+VAGUE_WORDS = frozenset(
+    """able actually ahead almost alright although always another anything anyway apologies apologise apologize
+    appreciate around away back basically best better bit certainly cheers definitely done either else enough even
+    ever every everything exactly few further getting glad going got guess hey hoping however instead kind know
+    later least less like little look looks many maybe mean meanwhile must myself needed never nothing one other
+    others otherwise perfect perhaps possible pretty probably quick quickly quite rather right same seem seems shall
+    since something soon sorry still stuff take thing things think though thought through try trying understand
+    unfortunately until way whether within without wonder wondering yet yourself""".split()  # noqa: SIM905
+)
 
 
 class Sentence(NamedTuple):
@@ -75,9 +86,9 @@ def stands_beside_value(term: str, text: str) -> bool:
     return any(stem in sentence.lower() and holds_exact_value(sentence) for sentence in SENTENCE_END.split(text))
 
 
-def is_small_number(term: str) -> bool:
-    """Such a number turns up in dates, lists and addresses, so sharing one means nothing."""
-    return term.isdigit() and len(term) < 3
+def is_vague(term: str) -> bool:
+    """Sharing such a term means nothing. A small number turns up in dates, lists and addresses."""
+    return term in VAGUE_WORDS or (term.isdigit() and len(term) < 3)
 
 
 def stem_prefix(term: str) -> str | None:
