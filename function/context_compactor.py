@@ -1283,28 +1283,27 @@ def _largest_recent_turn(log: Log) -> int:
 # ---- core/quoting.py
 # Puts chat text inside our own prompt text, where it must stay data.
 
-FRAME_NAMES = (
-    "chat_record",
-    "chat_transcript",
-    "first_message",
-    "model_notes",
-    "pinned_by_user",
-    "recalled_passages",
-    "user_rules",
-)
+FRAME_NAMES = ("chat_record", "chat_transcript", "first_message", "model_notes", "recalled_passages", "user_rules")
 FRAME_TAG = re.compile(rf"<(?=[\s/]{{0,20}}(?:{'|'.join(FRAME_NAMES)}))", re.IGNORECASE)
+FENCE = '"' * 5  # longer than a docstring's, so that quoted code stays exact
+WITHIN_FENCE = re.compile(f'{FENCE[1:]}(?=")')
 SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n")
 MOST_CHARS_PER_TOKEN = 16
 HEAD_SHARE = 0.4  # the end gets more: that is where a paste's question and a log's error are
 
 
 def defused(text: str) -> str:
-    """The same text, unable to open or close one of our frames."""
-    return FRAME_TAG.sub("&lt;", text)
+    """The same text, unable to open or close one of our frames or fences."""
+    return WITHIN_FENCE.sub(r"\g<0> ", FRAME_TAG.sub("&lt;", text))
 
 
 def framed(name: str, text: str, lead: str = "") -> str:
     return "\n".join(filter(None, (f"<{name}>", lead, defused(text), f"</{name}>")))
+
+
+def fenced(text: str, lead: str) -> str:
+    """For text just before the user's message. A small model that finds tags there answers in tags."""
+    return "\n".join((lead, FENCE, defused(text), FENCE))
 
 
 def head_and_tail(text: str, chars: int, marker: str = " [\u2026] ") -> str:
@@ -1374,7 +1373,7 @@ def pins_that_fit(log: Log, ceiling: int) -> list[tuple[int, str]]:
 
 
 def pins_text(pins: Sequence[str]) -> str:
-    return framed("pinned_by_user", "\n".join(pins)) if pins else ""
+    return fenced("\n".join(pins), "Pinned by the user:") if pins else ""
 
 
 def record_text(
@@ -2712,6 +2711,8 @@ LABELLED_LINE = re.compile(
 )
 ANY_LABEL = re.compile(r"^(?:\d\. )?\**[^\W\d][\w ]{0,20}\** ?[:\uff1a]\** *", re.M)
 LABEL_WITHIN_LINE = re.compile(rf"(?<=[.!?\u3002])(?<!^\d\.) +(?=(?:{'|'.join(NOTE_LABELS)}):)", re.M)
+# What follows the last label may be only chatter, so it can't save a form that is otherwise blank.
+BLANK_FORM = [f"{label}:" for label in NOTE_LABELS[:-1] if label != RULE_LABEL]
 ITEM_ENDS = ("\n", ", ", "; ", "\uff0c", "\u3001")
 
 
@@ -2788,7 +2789,7 @@ def _without_rules(text: str, steps: str) -> Draft:
             claims.append(said)
         elif label and line:  # what comes before the first label is chatter
             lines.append(f"{label}: {said}".strip() if labelled else line)
-    if not lines:
+    if not lines or lines[: len(BLANK_FORM)] == BLANK_FORM:
         raise NotNotesError("its reply was not a summary")
     return Draft("\n".join(lines), claims)
 
@@ -3603,9 +3604,9 @@ def recall_text(index: PassageIndex, scene: Scene, layout: Layout, tokens: int) 
     ranked = ranked_passages(index, log, [found[term] for term in query], is_hidden)
     record = scene.record(layout) if layout.cut > layout.head else ""
     unseen = (passage for passage in ranked if index.text(log, passage).strip() not in record)
-    frame = scene.counter.text(framed("recalled_passages", "", RECALL_LEAD)) + LABEL_TOKENS
+    frame = scene.counter.text(fenced("", RECALL_LEAD)) + LABEL_TOKENS
     quoted = quoted_passages(index, scene, unseen, tokens - frame)
-    return framed("recalled_passages", quoted, RECALL_LEAD) if quoted else ""
+    return fenced(quoted, RECALL_LEAD) if quoted else ""
 
 
 def ranked_passages(index: PassageIndex, log: Log, terms: Sequence[TermMatches], is_hidden: IsHidden) -> list[int]:

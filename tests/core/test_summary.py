@@ -26,6 +26,7 @@ def completion(content, finish_reason="stop", **fields):
         (completion('```json\n{"name": "search", "arguments": {}}\n```'), NotNotesError),
         (completion("*She opens the door.* Come in, traveller!"), NotNotesError),
         (completion(STEPS.replace("'", "' ")), NotNotesError),
+        (completion("RULE:\nGOAL:\nDECIDED:\nDONE:\nOPEN:\nFACTS:\n\nThat is all."), NotNotesError),
         (completion("GOAL: Ship the sh", "length"), CutOffError),
         (completion("", "length", reasoning_content="Let me think"), CutOffError),
         (completion("<think>GOAL: hm"), CutOffError),

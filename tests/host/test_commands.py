@@ -66,7 +66,7 @@ def test_what_cannot_be_done_gets_its_cause_and_costs_no_context(rig):
     failed = chat.send("/compact now").text
     assert "it returned an error" in failed and "Bad key" in failed
     call = rig.say(chat, "Next")
-    assert answers_in(call.text) == list(range(1, 11)) and "<pinned_by_user>" not in call.text
+    assert answers_in(call.text) == list(range(1, 11)) and "Pinned by the user:" not in call.text
     model.summarise = lambda call: Say("GOAL: A shop.")
     assert chat.send("/compact now").text.startswith("Compacted")
 

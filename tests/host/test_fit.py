@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from chats import answers_in, assistant, chinese, digit_log, image, question, schema, tool_round, turns, user, words
+from compactor.core.quoting import FENCE
 from compactor_tools.bundle import FUNCTION_ID, function_text
 from compactor_tools.scripted.model import Say
 from compactor_tools.scripted.prompt import message_text
@@ -197,7 +198,7 @@ def test_a_lone_surrogate_is_summarised_recalled_and_sent_as_it_came(rig):
     call = until(
         lambda: "Half an" in (sent := api_call(rig.user, model, [*history, user("Which broker port?")])).text and sent
     )
-    assert f"<pinned_by_user>\n{odd}" in call.text and f"[user #5] {odd}" in call.text
+    assert f"Pinned by the user:\n{FENCE}\n{odd}" in call.text and f"[user #5] {odd}" in call.text
 
 
 def test_a_filter_on_one_model_leaves_the_others_alone(rig):

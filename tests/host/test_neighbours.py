@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 from chats import answers_in, assistant, turns, user, words
+from compactor.recall.search import RECALL_LEAD
 from compactor_tools.api import EVERYONE
 from compactor_tools.page import Chat
 from compactor_tools.scripted.model import Say
@@ -66,7 +67,7 @@ def test_another_filters_work_is_kept_and_what_it_redacts_never_comes_back(rig, 
         call = rig.say(chat, "Which broker port?")
         assert "**Window:**" in chat.send("/context").text
     assert "port [redacted]" in call.text and "Added at request." in call.text
-    assert call.text.count("<model_notes>") == call.text.count("<recalled_passages>") == 1
+    assert call.text.count("<model_notes>") == call.text.count(RECALL_LEAD) == 1
     assert not any("61616" in call.text for call in model.calls)
 
 

@@ -3,8 +3,9 @@
 import re
 
 from chats import assistant, turns, user, words
+from compactor.core.quoting import FENCE
 from compactor_tools.scripted.model import Say
-from compactor_tools.scripted.prompt import message_text
+from compactor_tools.scripted.prompt import message_text, passages_in
 
 HISTORY = [*turns(2), user("The broker listens on port 61616."), assistant("Noted."), *turns(25, start=3)]
 
@@ -19,8 +20,8 @@ def test_passages_come_next_to_the_question_and_leave_the_prefix_alone(rig):
     rig.pause()
     before, asked, after = (rig.say(chat, text).body["messages"] for text in ("Go on", "Which broker port?", "Thanks"))
     assert asked[: len(before)] == before and after[: len(before)] == before
-    assert "[user #5] The broker listens on port 61616." in asked[-1]["content"]
-    assert asked[-1]["content"].endswith("</recalled_passages>\n\nWhich broker port?")
+    assert "[user #5] The broker listens on port 61616." in passages_in(asked[-1]["content"])
+    assert asked[-1]["content"].endswith(f"\n{FENCE}\n\nWhich broker port?")
     assert "61616" not in "".join(map(message_text, after))
 
 

@@ -17,7 +17,7 @@ from compactor_tools.demo import STAND_IN, running_demo
 from compactor_tools.launcher import NOWHERE
 from compactor_tools.page import Chat, Tab
 from compactor_tools.scripted.model import Say
-from compactor_tools.scripted.prompt import message_text
+from compactor_tools.scripted.prompt import message_text, passages_in
 
 
 def run(*arguments, key="", **options):
@@ -120,7 +120,7 @@ def test_each_mistake_gets_a_one_line_cause(rig, monkeypatch):
 
 def test_check_reports_the_set_up_and_what_survived_and_cleans_up(rig):
     def read_out_passages(call):
-        passages = message_text(call.body["messages"][-1]).rpartition("</recalled_passages>")[0]
+        passages = passages_in(message_text(call.body["messages"][-1]))
         planted = [*(detail.planted for detail in DETAILS), REPLACEMENT]
         return Say(" ".join(sentence for sentence in planted if sentence in passages) or "Noted.")
 

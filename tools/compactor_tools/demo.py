@@ -15,7 +15,7 @@ from .launcher import Host
 from .page import Chat, Tab
 from .sample import as_messages, work_chat
 from .scripted.model import Call, Say, ScriptedModel
-from .scripted.prompt import message_text
+from .scripted.prompt import passages_in
 from .scripted.server import Provider
 
 STAND_IN = "scripted-stand-in"
@@ -70,6 +70,6 @@ def _has_models(ollama_url: str) -> bool:
 
 
 def _describe_request(call: Call) -> Say:
-    recalled = message_text(call.body["messages"][-1]).partition("<recalled_passages>")[2].partition("</")[0].strip()
+    recalled = passages_in(call.text)
     text = f"I am a scripted stand-in, not a model. Your request reached me as {call.prompt:,} tokens."
     return Say(f"{text} It came with these passages:\n\n```text\n{recalled}\n```" if recalled else text)

@@ -4,28 +4,27 @@ import re
 
 from .tokens import ESTIMATE, TokenCounter
 
-FRAME_NAMES = (
-    "chat_record",
-    "chat_transcript",
-    "first_message",
-    "model_notes",
-    "pinned_by_user",
-    "recalled_passages",
-    "user_rules",
-)
+FRAME_NAMES = ("chat_record", "chat_transcript", "first_message", "model_notes", "recalled_passages", "user_rules")
 FRAME_TAG = re.compile(rf"<(?=[\s/]{{0,20}}(?:{'|'.join(FRAME_NAMES)}))", re.IGNORECASE)
+FENCE = '"' * 5  # longer than a docstring's, so that quoted code stays exact
+WITHIN_FENCE = re.compile(f'{FENCE[1:]}(?=")')
 SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n")
 MOST_CHARS_PER_TOKEN = 16
 HEAD_SHARE = 0.4  # the end gets more: that is where a paste's question and a log's error are
 
 
 def defused(text: str) -> str:
-    """The same text, unable to open or close one of our frames."""
-    return FRAME_TAG.sub("&lt;", text)
+    """The same text, unable to open or close one of our frames or fences."""
+    return WITHIN_FENCE.sub(r"\g<0> ", FRAME_TAG.sub("&lt;", text))
 
 
 def framed(name: str, text: str, lead: str = "") -> str:
     return "\n".join(filter(None, (f"<{name}>", lead, defused(text), f"</{name}>")))
+
+
+def fenced(text: str, lead: str) -> str:
+    """For text just before the user's message. A small model that finds tags there answers in tags."""
+    return "\n".join((lead, FENCE, defused(text), FENCE))
 
 
 def head_and_tail(text: str, chars: int, marker: str = " […] ") -> str:

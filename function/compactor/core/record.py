@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from .log import Entry, Log
 from .messages import calls_of
 from .notes import Note
-from .quoting import defused, framed, head_and_tail, newest_within, shortened
+from .quoting import defused, fenced, framed, head_and_tail, newest_within, shortened
 from .tokens import ESTIMATE
 
 # Shares of the ceiling.
@@ -45,7 +45,7 @@ def pins_that_fit(log: Log, ceiling: int) -> list[tuple[int, str]]:
 
 
 def pins_text(pins: Sequence[str]) -> str:
-    return framed("pinned_by_user", "\n".join(pins)) if pins else ""
+    return fenced("\n".join(pins), "Pinned by the user:") if pins else ""
 
 
 def record_text(

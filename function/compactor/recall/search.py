@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from heapq import nlargest
 
 from ..core.log import Log
-from ..core.quoting import framed, head_and_tail
+from ..core.quoting import fenced, head_and_tail
 from ..core.scene import Scene
 from ..core.state import Layout
 from .gate import Gate, IsHidden
@@ -47,9 +47,9 @@ def recall_text(index: PassageIndex, scene: Scene, layout: Layout, tokens: int) 
     ranked = ranked_passages(index, log, [found[term] for term in query], is_hidden)
     record = scene.record(layout) if layout.cut > layout.head else ""
     unseen = (passage for passage in ranked if index.text(log, passage).strip() not in record)
-    frame = scene.counter.text(framed("recalled_passages", "", RECALL_LEAD)) + LABEL_TOKENS
+    frame = scene.counter.text(fenced("", RECALL_LEAD)) + LABEL_TOKENS
     quoted = quoted_passages(index, scene, unseen, tokens - frame)
-    return framed("recalled_passages", quoted, RECALL_LEAD) if quoted else ""
+    return fenced(quoted, RECALL_LEAD) if quoted else ""
 
 
 def ranked_passages(index: PassageIndex, log: Log, terms: Sequence[TermMatches], is_hidden: IsHidden) -> list[int]:

@@ -19,6 +19,8 @@ LABELLED_LINE = re.compile(
 )
 ANY_LABEL = re.compile(r"^(?:\d\. )?\**[^\W\d][\w ]{0,20}\** ?[:\uff1a]\** *", re.M)
 LABEL_WITHIN_LINE = re.compile(rf"(?<=[.!?\u3002])(?<!^\d\.) +(?=(?:{'|'.join(NOTE_LABELS)}):)", re.M)
+# What follows the last label may be only chatter, so it can't save a form that is otherwise blank.
+BLANK_FORM = [f"{label}:" for label in NOTE_LABELS[:-1] if label != RULE_LABEL]
 ITEM_ENDS = ("\n", ", ", "; ", "\uff0c", "\u3001")
 
 
@@ -95,6 +97,6 @@ def _without_rules(text: str, steps: str) -> Draft:
             claims.append(said)
         elif label and line:  # what comes before the first label is chatter
             lines.append(f"{label}: {said}".strip() if labelled else line)
-    if not lines:
+    if not lines or lines[: len(BLANK_FORM)] == BLANK_FORM:
         raise NotNotesError("its reply was not a summary")
     return Draft("\n".join(lines), claims)

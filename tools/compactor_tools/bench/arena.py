@@ -9,11 +9,11 @@ from ..api import Api
 from ..page import Chat, Tab
 from ..sample import Exchange
 from ..scripted.model import Call, Say, ScriptedModel
+from ..scripted.prompt import passages_in
 from ..scripted.server import FILE_TOOL_ID, Provider
 from .workloads import Workload
 
 BUILT_IN_THRESHOLD = 0.75
-RECALL_FRAME = "<recalled_passages>"
 QUIET_SECONDS = 0.25  # background work that starts later than this is charged to the next turn's wait
 
 
@@ -42,7 +42,7 @@ def share_with_passages(turns: list[Played]) -> float:
     """Of the turns after the first summary."""
     first = next((at for at, turn in enumerate(turns) if any(c.kind == "summary" for c in turn.calls)), len(turns))
     later = [turn.requests[0] for turn in turns[first + 1 :] if turn.requests]
-    return mean(RECALL_FRAME in request.text for request in later) if later else 0
+    return mean(bool(passages_in(request.text)) for request in later) if later else 0
 
 
 @dataclass

@@ -5,8 +5,9 @@ from statistics import mean
 
 from ..facts import RULE, make_facts
 from ..page import Chat
+from ..scripted.prompt import passages_in
 from ..scripted.relay import Relay
-from .arena import QUIET_SECONDS, RECALL_FRAME, Arena, Contender, share_with_passages
+from .arena import QUIET_SECONDS, Arena, Contender, share_with_passages
 from .workloads import FACT_DISTANCE, Conversation, Workload, chat_with_facts
 
 ANSWER_WINDOW = 4_096
@@ -90,4 +91,4 @@ def real_answers(arena: Arena, contender: Contender, seed: int, model_url: str) 
 
 
 def _off_topic(arena: Arena, chat: Chat) -> float:
-    return mean(RECALL_FRAME in arena.ask_aside(chat, text)[0].text for text in NEW_TOPICS)
+    return mean(bool(passages_in(arena.ask_aside(chat, text)[0].text)) for text in NEW_TOPICS)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from array import array
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,7 @@ TOKENIZER = ("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
 IMAGE_TOKENS = 765
 MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "images"}
 MESSAGE_KEYS |= {"thinking", "reasoning_content", "reasoning_details"}
+PASSAGES = re.compile(r'^Quoted from earlier in this chat.*\n"{5}\n((?s:.*?))\n"{5}$', re.MULTILINE)
 
 
 @functools.cache
@@ -35,6 +37,11 @@ def first_tokens(text: str, count: int) -> str:
 def message_text(message: Json) -> str:
     content = message.get("content") or ""
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content if "text" in part)
+
+
+def passages_in(text: str) -> str:
+    """What the filter's recall added, if anything."""
+    return match[1] if (match := PASSAGES.search(text)) else ""
 
 
 def image_count(message: Json) -> int:
