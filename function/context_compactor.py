@@ -3515,16 +3515,20 @@ class Gate:
     def _overlaps(self, sentences: Sequence[Sentence]) -> Iterator[Overlap]:
         terms = self._terms(sentences)
         pointers = {term for sentence in sentences for term in self._pointers(sentence)}
-        shared: dict[int, set[str]] = defaultdict(set)
+        shared: dict[int, tuple[str, ...]] = defaultdict(tuple)
         for term in terms:
             for passage in self.found[term].scores:
-                shared[passage].add(term)
-        whole = self._weight(terms)
-        best_shown = max((self._weight(common) for at, common in shared.items() if not self.is_hidden(at)), default=0)
+                shared[passage] += (term,)
+        # Thousands of passages share the same few combinations of terms, so each is weighed once.
+        hidden: set[tuple[str, ...]] = set()
+        shown: set[tuple[str, ...]] = set()
         for passage, common in shared.items():
-            if self.is_hidden(passage) and self._weight(common) > SHARE_OF_BEST_SHOWN * best_shown:
-                rare = sum(map(self._is_rare, common & pointers))
-                yield Overlap(len(common), rare, self._weight(common & pointers) / whole)
+            (hidden if self.is_hidden(passage) else shown).add(common)
+        whole, best_shown = self._weight(terms), max(map(self._weight, shown), default=0)
+        for common in hidden:
+            if self._weight(common) > SHARE_OF_BEST_SHOWN * best_shown:
+                pointing = pointers.intersection(common)
+                yield Overlap(len(common), sum(map(self._is_rare, pointing)), self._weight(pointing) / whole)
 
     def _share_beside_value(self, sentence: Sentence, names: list[str]) -> float:
         """Asked for in other words, an exact value may share a single word with the request."""
